@@ -1,0 +1,74 @@
+"""A batch: what one stream recorded in about half a second, as msgpack."""
+
+from typing import Any, NamedTuple
+
+import msgpack
+
+MAX_BODY = 256 << 20  # decompressed
+_COMPRESS_ABOVE = 4096  # below this, zstd costs more CPU than its saving is worth
+
+Fact = dict[str, Any]
+
+
+class BadBatch(Exception):
+    pass
+
+
+class Envelope(NamedTuple):
+    """All that the aggregator looks at. (stream, number) identifies the batch."""
+
+    stream: int  # random, and new for each incarnation of a sampler
+    number: int
+    last: bool
+    compressed: bool
+    body: bytes
+
+
+class Body(NamedTuple):
+    monotonic: int  # ns, when the batch was closed
+    wall: int  # CLOCK_REALTIME at the same moment
+    cpu_ns: int  # used by the sampler so far
+    taken: int  # rows recorded so far, in this and all earlier batches
+    skipped: int  # ticks missed so far because the sampler ran late
+    facts: list[Fact]
+    rows: dict[int, bytes]  # by table
+
+
+def encode(stream: int, number: int, last: bool, body: Body) -> bytes:
+    packed = msgpack.packb(body)
+    if compressed := len(packed) > _COMPRESS_ABOVE:
+        import zstandard  # most samplers never need it
+
+        packed = zstandard.compress(packed, 1)
+    payload: bytes = msgpack.packb((stream, number, last, compressed, packed))
+    return payload
+
+
+def open_envelope(payload: bytes) -> Envelope:
+    return Envelope._make(_unpack(payload, [int, int, bool, bool, bytes]))
+
+
+def open_body(envelope: Envelope) -> Body:
+    packed = _decompress(envelope.body) if envelope.compressed else envelope.body
+    return Body._make(_unpack(packed, [int, int, int, int, int, list, dict]))
+
+
+def _unpack(packed: bytes, types: list[type]) -> list[Any]:
+    try:
+        fields: list[Any] = msgpack.unpackb(packed, strict_map_key=False)
+        if type(fields) is list and list(map(type, fields)) == types:
+            return fields
+    except (ValueError, TypeError) as error:
+        raise BadBatch(str(error)) from None
+    raise BadBatch("unexpected fields")
+
+
+def _decompress(packed: bytes) -> bytes:
+    import zstandard
+
+    try:
+        if not 0 <= zstandard.frame_content_size(packed) <= MAX_BODY:
+            raise BadBatch(f"a body of more than {MAX_BODY} bytes")
+        return zstandard.decompress(packed)
+    except zstandard.ZstdError as error:
+        raise BadBatch(str(error)) from None

@@ -1,0 +1,64 @@
+"""Gathers what sources record into numbered batches."""
+
+import os
+import struct
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from distprof.capture import batch
+from distprof.capture.series import Series
+
+
+class Table:
+    """Rows of a CLOCK_MONOTONIC time and one reading for each series."""
+
+    def __init__(self, recorder: "Recorder", number: int, width: int) -> None:
+        self._recorder, self.number = recorder, number
+        self._pack = struct.Struct(f"<q{width}d").pack
+
+    def add(self, when: int, *readings: float) -> None:
+        recorder = self._recorder
+        recorder.rows.setdefault(self.number, []).append(self._pack(when, *readings))
+        recorder.taken += 1
+
+
+class Recorder:
+    """One stream. Each fact goes into two batches, so that it survives the loss of either."""
+
+    def __init__(self, **about: Any) -> None:
+        self.rows: dict[int, list[bytes]] = {}
+        self.taken = self.skipped = 0
+        self._stream = int.from_bytes(os.urandom(7))
+        self._batches = self._tables = 0
+        self._new_facts: list[batch.Fact] = []
+        self._facts_to_repeat: list[batch.Fact] = []
+        self.fact("stream", **about)
+
+    def fact(self, kind: str, /, **fields: Any) -> None:
+        self._new_facts.append({"kind": kind, **fields})
+
+    def table(self, series: Sequence[Series]) -> Table:
+        table = Table(self, self._tables, len(series))
+        self._tables += 1
+        self.describe(table, series)
+        return table
+
+    def describe(self, table: Table, series: Sequence[Series]) -> None:
+        """Rename a table's series, for its earlier rows too."""
+        self.fact("table", table=table.number, series=series)
+
+    def next_batch(self, last: bool = False) -> tuple[int, bytes]:
+        """Returns the batch's number and its payload."""
+        body = batch.Body(
+            time.monotonic_ns(),
+            time.time_ns(),
+            time.process_time_ns(),
+            self.taken,
+            self.skipped,
+            self._facts_to_repeat + self._new_facts,
+            {table: b"".join(rows) for table, rows in self.rows.items()},
+        )
+        self.rows, self._facts_to_repeat, self._new_facts = {}, self._new_facts, []
+        number, self._batches = self._batches, self._batches + 1
+        return number, batch.encode(self._stream, number, last, body)

@@ -1,0 +1,146 @@
+"""The folder of one run, and how ranks that share nothing else agree on it."""
+
+import itertools
+import os
+import stat
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+from distprof.capture import journal
+from distprof.contract.errors import UserError
+from distprof.contract.identity import Identity
+
+_RUNNING, _ENDED = b"r", b"e"
+_ABANDONED_AFTER_S = 60  # a live run is written to every half second
+
+
+class Roster(NamedTuple):
+    running: int
+    ended: int
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.capture = path / "capture"
+        self.trace = path / "trace.pftrace"
+        self.report = path / "report.json"
+        self.rendezvous = self.capture / "aggregator.json"
+        self._roster = self.capture / "roster"  # one byte for each rank
+
+    @classmethod
+    def find(cls, given: str) -> "RunFolder":
+        """Take a run folder, its capture folder, or an output folder, meaning its latest run."""
+        path = Path(given)
+        for candidate in (path, path / "latest", path.parent if path.name == "capture" else path):
+            if (candidate / "capture").is_dir():
+                return cls(candidate.resolve())
+        if not path.exists():
+            raise UserError(f"{given}: no such folder")
+        if runs := sorted(path.glob("*/capture")):  # copied without its link
+            if len(runs) == 1:
+                return cls(runs[0].parent.resolve())
+            raise UserError(f"{given} holds {len(runs)} runs; name one, such as {runs[0].parent}")
+        raise UserError(f"{given} is not a distprof run: it has no capture folder")
+
+    @classmethod
+    def join(cls, output: Path, identity: Identity) -> "RunFolder":
+        """Enter this job's folder, creating it if need be. A key that recurs gets a new one."""
+        output.mkdir(parents=True, exist_ok=True)
+        names = (f"{identity.name}-{n}" if n > 1 else identity.name for n in itertools.count(1))
+        runs = (cls(output / name) for name in names)
+        run = next(run for run in runs if run._create() or run._admits(identity))
+        run.capture.mkdir(exist_ok=True)
+        run._mark(identity.rank, _RUNNING)
+        return run
+
+    def _create(self) -> bool:
+        try:
+            self.path.mkdir()
+        except FileExistsError:
+            return False
+        draft = self.path / "latest"
+        with suppress(OSError):  # a convenience, which not every file system allows
+            draft.symlink_to(self.path.name)
+            draft.replace(self.path.parent / "latest")
+        return True
+
+    def _admits(self, identity: Identity) -> bool:
+        info = self.path.lstat()
+        if not stat.S_ISDIR(info.st_mode) or info.st_uid != os.geteuid():
+            return False
+        marks = self._marks()
+        if marks[identity.rank : identity.rank + 1].strip(b"\0"):
+            return False  # this rank has been here before, in an earlier job
+        return not (identity.recurs and marks and (self.is_closed() or self._is_abandoned()))
+
+    def _is_abandoned(self) -> bool:
+        os.utime(self.path.parent)  # the file server's clock may differ from ours
+        return self.path.parent.stat().st_mtime - self.last_written() > _ABANDONED_AFTER_S
+
+    def journals(self) -> list[Path]:
+        return sorted(path for path in self.capture.glob(f"*{journal.SUFFIX}") if path.is_file())
+
+    def last_written(self) -> float:
+        return max(path.stat().st_mtime for path in (self.capture, *self.journals()))
+
+    def is_growing(self) -> bool:
+        """Whether samplers are still writing. Takes over a second if they have just stopped."""
+        if time.time() - self.last_written() > _ABANDONED_AFTER_S:
+            return False
+        before = self._size()
+        for _ in range(30):
+            time.sleep(0.05)
+            if self._size() != before:
+                return True
+        return False
+
+    def _size(self) -> int:
+        return sum(path.stat().st_size for path in self.journals())
+
+    def mark_ended(self, rank: int) -> None:
+        self._mark(rank, _ENDED)
+
+    def roster(self) -> Roster:
+        marks = self._marks()
+        return Roster(marks.count(_RUNNING), marks.count(_ENDED))
+
+    def _mark(self, rank: int, state: bytes) -> None:
+        # O_DSYNC also keeps an NFS client from writing back the neighbouring ranks' bytes.
+        fd = os.open(self._roster, os.O_WRONLY | os.O_CREAT | os.O_DSYNC | os.O_NOFOLLOW, 0o666)
+        try:
+            os.pwrite(fd, state, rank)
+        finally:
+            os.close(fd)
+
+    def _marks(self) -> bytes:
+        try:
+            return self._roster.read_bytes()
+        except FileNotFoundError:
+            return b""
+
+    def close(self, roster: Roster) -> bool:
+        """True for the one caller that is to merge the run as it stands with this roster."""
+        try:
+            (self.capture / f"closed-{roster.ended}").touch(exist_ok=False)
+        except FileExistsError:
+            return False
+        return True
+
+    def is_closed(self) -> bool:
+        return any(self.capture.glob("closed-*"))
+
+
+@contextmanager
+def replacing(path: Path, mode: int = 0o666) -> Iterator[BinaryIO]:
+    """Write a file that appears whole or not at all."""
+    draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
+    try:
+        with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            yield file
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

@@ -1,0 +1,1 @@
+"""Getting records from the sources into the capture."""

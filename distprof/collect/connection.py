@@ -1,0 +1,54 @@
+"""A sampler's socket to the aggregator."""
+
+from pathlib import Path
+
+import zmq
+
+from distprof.collect.rendezvous import Rendezvous
+
+_DONT_WAIT = int(zmq.DONTWAIT)
+
+
+class Connection:
+    """Sends to all of the aggregator's addresses, until one of them answers."""
+
+    def __init__(self, rendezvous_file: Path, node: str) -> None:
+        self._file, self._node = rendezvous_file, node
+        self._dealers: list[zmq.Socket[bytes]] = []
+        self.rendezvous: Rendezvous | None = None
+
+    def refresh(self) -> bool:
+        """Look for an aggregator that has appeared or restarted. True if there is a new one."""
+        found = Rendezvous.read(self._file)
+        if found in (None, self.rendezvous):
+            return False
+        assert found
+        self.close()
+        self.rendezvous, self._dealers = found, found.dial(self._node)
+        return True
+
+    def send(self, frame: bytes) -> None:
+        for dealer in self._dealers:
+            try:
+                dealer.send(frame, _DONT_WAIT)
+            except zmq.Again:  # its queue is full; the lack of an answer tells the caller
+                continue
+
+    def receive(self, timeout_ms: int = 0) -> bytes | None:
+        if timeout_ms:
+            zmq.zmq_poll([(dealer, zmq.POLLIN) for dealer in self._dealers], timeout_ms)
+        for dealer in self._dealers:
+            try:
+                frame = dealer.recv(_DONT_WAIT)
+            except zmq.Again:
+                continue
+            if len(self._dealers) > 1:
+                self._dealers.remove(dealer)
+                self.close()
+                self._dealers = [dealer]
+            return frame
+        return None
+
+    def close(self) -> None:
+        while self._dealers:
+            self._dealers.pop().close()

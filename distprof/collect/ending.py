@@ -1,0 +1,35 @@
+"""Which rank merges the run: the one that finds that all have ended."""
+
+import time
+
+from distprof.capture.run_folder import RunFolder
+from distprof.contract.identity import Identity
+
+_POLL_S = 0.02
+_AFTER_FAILURE_S = 0.3  # other ranks may be blocked on this one, so it must not stay
+_FOR_RUNNING_RANKS_S = 5.0  # rank 0 keeps the aggregator alive; Slurm would kill it
+_FOR_MISSING_RANKS_S = 3.0
+_FOR_UNCOUNTED_RANKS_S = 0.3  # where the launcher does not give the job's size
+
+
+def wait_for_the_rest(run: RunFolder, identity: Identity, clean: bool) -> bool:
+    """Wait, within bounds, until no rank is running. False if one still is."""
+    started = time.monotonic()
+    while (roster := run.roster()).ended != identity.size:
+        if not clean:
+            patience = _AFTER_FAILURE_S
+        elif roster.running:
+            patience = _FOR_RUNNING_RANKS_S if identity.rank == 0 else 0
+        else:
+            patience = _FOR_MISSING_RANKS_S if identity.size else _FOR_UNCOUNTED_RANKS_S
+        if time.monotonic() - started >= patience:
+            return not roster.running
+        time.sleep(_POLL_S)
+    return True
+
+
+def wait_for_the_merge(run: RunFolder) -> None:
+    """After a failure the launcher kills every wrapper once one exits, the merging one too."""
+    deadline = time.monotonic() + 1
+    while not run.report.exists() and time.monotonic() < deadline:
+        time.sleep(_POLL_S)

@@ -1,0 +1,62 @@
+"""Delivery of a stream's batches: to the aggregator if it answers in time, else to a file."""
+
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from distprof.capture import journal
+from distprof.collect import protocol
+
+if TYPE_CHECKING:
+    from distprof.collect.connection import Connection
+
+
+class Link:
+    """Holds a batch only until the next one is due, so its memory is bounded."""
+
+    def __init__(
+        self,
+        own_file: journal.Writer,
+        connection: "Connection | None",
+        on_disk_error: Callable[[OSError], None],
+    ) -> None:
+        self._file, self._connection, self._on_disk_error = own_file, connection, on_disk_error
+        self._unacknowledged: dict[int, bytes] = {}
+
+    @property
+    def is_searching(self) -> bool:
+        """Whether `search` should be called soon."""
+        return self._connection is not None and self._connection.rendezvous is None
+
+    def search(self) -> None:
+        if self._connection and self._connection.refresh():
+            for payload in self._unacknowledged.values():
+                self._connection.send(protocol.BATCH + payload)
+
+    def send(self, number: int, payload: bytes) -> None:
+        self._unacknowledged[number] = payload
+        if self._connection:
+            self._connection.send(protocol.BATCH + payload)
+        else:
+            self._write_to_own_file()
+
+    def settle(self, patience_s: float = 0) -> None:
+        """See to it that every batch sent so far is stored."""
+        deadline = time.monotonic() + patience_s
+        while self._unacknowledged and self._connection:
+            left_ms = int((deadline - time.monotonic()) * 1000)
+            if self.is_searching and left_ms > 0:
+                time.sleep(0.01)
+                self.search()
+            elif frame := self._connection.receive(max(0, left_ms)):
+                self._unacknowledged.pop(protocol.NUMBER.unpack(frame)[1], None)
+            else:
+                self._write_to_own_file()
+                self.search()
+
+    def _write_to_own_file(self) -> None:
+        payloads, self._unacknowledged = list(self._unacknowledged.values()), {}
+        try:
+            self._file.append(payloads)
+        except OSError as error:  # later batches tell the reader how much is missing
+            self._on_disk_error(error)

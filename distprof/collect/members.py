@@ -1,0 +1,42 @@
+"""The helper's side of a node election: who still needs it. See distprof_launcher.election."""
+
+import select
+import socket
+
+from distprof.contract.peers import is_own_user
+
+
+class Members:
+    def __init__(self, listener_fd: int) -> None:
+        self._listener = socket.socket(fileno=listener_fd)
+        self._listener.setblocking(False)
+        self._connections: dict[int, socket.socket] = {}
+        self._events = select.epoll()
+        self._events.register(listener_fd, select.EPOLLIN)
+
+    def fileno(self) -> int:
+        """Readable when a wrapper joins or leaves."""
+        return self._events.fileno()
+
+    def any_left(self) -> bool:
+        """Let leavers go, except the last: it waits for our exit, so the job cannot end first."""
+        self._accept()
+        for fd, _ in self._events.poll(0):
+            if fd in self._connections:
+                if len(self._connections) == 1:
+                    self._listener.close()  # a rank that starts later elects a new helper
+                    return False
+                self._connections.pop(fd).close()
+        return True
+
+    def _accept(self) -> None:
+        while True:
+            try:
+                connection = self._listener.accept()[0]
+            except BlockingIOError:
+                return
+            if is_own_user(connection):
+                self._connections[connection.fileno()] = connection
+                self._events.register(connection, select.EPOLLIN)
+            else:
+                connection.close()

@@ -1,0 +1,12 @@
+"""Frames between a sampler and the aggregator: one byte for the kind, then the content."""
+
+import struct
+
+from distprof.capture.journal import MAX_PAYLOAD
+
+BATCH = b"B"  # a batch; the answer repeats the kind with the batch's number, once it is on disk
+PROBE = b"P"  # a number; the answer repeats it, and adds the aggregator's CLOCK_MONOTONIC
+
+NUMBER = struct.Struct("<cq")
+PROBE_ANSWER = struct.Struct("<cqq")
+MAX_FRAME = MAX_PAYLOAD

@@ -1,0 +1,116 @@
+"""The one loop that every sampler runs."""
+
+import select
+import time
+from collections.abc import Callable, Iterable
+from types import ModuleType
+
+from distprof import sources
+from distprof.collect.link import Link
+
+# A batch waits this long to be sent, and as long again for its acknowledgement.
+FLUSH_NS = 500_000_000
+_SEARCH_NS, _EAGER_SEARCH_NS = 25_000_000, 2_000_000_000
+_TOGETHER_NS = 1_000_000  # deadlines this close share a wake-up
+_NEVER = 1 << 62
+
+
+def next_on_grid(period: int, slack: int = 0) -> int:
+    """The monotonic time of the next multiple of `period` on the wall clock.
+
+    So all samplers of a job wake at once. Scattered wake-ups would add up in a job whose
+    ranks wait for each other.
+    """
+    wall = time.time_ns()
+    return time.monotonic_ns() + slack + period - (wall + slack) % period
+
+
+class Sampler:
+    def __init__(
+        self,
+        modules: Iterable[ModuleType],
+        context: sources.Context,
+        link: Link,
+        warn: Callable[[str], None],
+        before_flush: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._before_flush = before_flush
+        self._recorder, self._link, self._warn = context.recorder, link, warn
+        options = context.assignment.options
+        self._period = round(1e9 / options.rate)
+        self._opens = context.assignment.started + options.delay
+        self._closes = self._opens + options.duration if options.duration else _NEVER
+        self._sources: dict[str, sources.Source] = {}
+        for module in modules:
+            try:
+                self._sources[sources.title(module)] = module.SOURCE(context)
+            except sources.Unavailable:
+                continue
+            except Exception as error:  # noqa: BLE001 - the other sources go on
+                self._switch_off(sources.title(module), error)
+
+        now = time.monotonic_ns()
+        self._last_tick = 0
+        self._next_tick = max(now, self._opens)
+        self._eager_until = now + _EAGER_SEARCH_NS
+        link.search()
+        self._flush()  # who we are, should the job be killed at once
+        self._next_flush = next_on_grid(FLUSH_NS, slack=FLUSH_NS // 2)
+
+    def run_until_readable(self, fd: int) -> None:
+        watched, link = [fd], self._link
+        while True:
+            now = time.monotonic_ns()
+            wake = self._next_tick
+            if wake > self._next_flush + _TOGETHER_NS:
+                wake = self._next_flush
+            if searching := now < self._eager_until and link.is_searching:
+                wake = min(wake, now + _SEARCH_NS)
+            if select.select(watched, (), (), max(0, wake - now) / 1e9)[0]:
+                return
+            now = time.monotonic_ns()
+            if now >= self._next_tick:
+                self._tick(now)
+            if searching:
+                link.search()
+            if now + _TOGETHER_NS >= self._next_flush:
+                link.settle()
+                self._flush()
+                self._next_flush = next_on_grid(FLUSH_NS, slack=FLUSH_NS // 2)
+
+    def _flush(self, last: bool = False) -> None:
+        self._before_flush()
+        self._link.send(*self._recorder.next_batch(last))
+
+    def _tick(self, now: int) -> None:
+        due = self._next_tick
+        self._sample(now)
+        # The first sample is off the grid, and a rate needs some time to be measured over.
+        self._next_tick = next_on_grid(self._period, slack=self._period // 4)
+        self._recorder.skipped += max(0, (self._next_tick - due) // self._period - 1)
+        if now >= self._closes:
+            self._next_tick = _NEVER
+        elif self._next_tick > self._closes:
+            self._next_tick = self._closes
+
+    def _sample(self, now: int) -> None:
+        self._last_tick = now
+        for title, source in list(self._sources.items()):
+            try:
+                source.sample(now)
+            except Exception as error:  # noqa: BLE001 - the other sources go on
+                del self._sources[title]
+                self._switch_off(title, error)
+
+    def _switch_off(self, title: str, error: Exception) -> None:
+        text = f"switched off: {title} ({type(error).__name__}: {error})"
+        self._recorder.fact("note", text=text)
+        self._warn(text)
+
+    def finish(self, ended: int, patience_s: float) -> None:
+        """Take a last sample, for the moment at which what was measured ended, and store all."""
+        if self._opens <= ended < self._closes:
+            self._sample(max(ended, self._last_tick + 1))
+        self._flush()
+        self._flush(last=True)  # repeats the final facts
+        self._link.settle(patience_s)

@@ -1,0 +1,74 @@
+"""One module for each verb, with `add_arguments(parser)` and `run(arguments)`."""
+
+import importlib
+import os
+import sys
+
+from distprof import __version__
+from distprof.contract.errors import UserError, message
+from distprof.contract.options import OPTIONS
+
+VERBS = {
+    "merge": "rebuild the trace and report of a run, from one folder or several",
+    "report": "show a run's job, nodes, ranks and data quality",
+    "doctor": "say what can be measured on this machine, and how to get the rest",
+}
+
+
+def main(words: list[str]) -> int:
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"  # or numpy starts a thread for each core
+    try:
+        status = _dispatch(words)
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python complains again as it exits
+        return 141
+    except OSError as error:
+        sys.stderr.write(
+            message(": ".join(filter(None, (str(error.filename or ""), error.strerror))))
+        )
+        return 2
+    return status
+
+
+def _dispatch(words: list[str]) -> int:
+    if not words:
+        sys.stderr.write(_usage())
+        return 2
+    if words[0] in VERBS:
+        from distprof.commands._parser import Parser
+
+        verb = importlib.import_module(f"{__name__}.{words[0]}")
+        parser = Parser(prog=f"distprof {words[0]}", description=VERBS[words[0]])
+        verb.add_arguments(parser)
+        verb.run(parser.parse_args(words[1:]))
+    elif words[0] == "help" or words[0].startswith("-"):
+        print(f"distprof {__version__}" if "--version" in words else _usage().rstrip())
+    else:
+        raise UserError(
+            f"{words[0]} is not a command ({', '.join(VERBS)}); "
+            f"to profile it, put -- first: distprof -- {' '.join(words)}"
+        )
+    return 0
+
+
+def _usage() -> str:
+    width = max(len(option.usage) for option in OPTIONS)
+    return "\n".join(
+        [
+            "usage: mpirun -n 8 distprof [options] -- ./app [arguments]",
+            "       distprof COMMAND [--help]",
+            "",
+            "Profiles an unmodified job into one Perfetto trace. It also works under srun,",
+            "mpiexec, flux run and torchrun --no-python, and with no launcher.",
+            "",
+            "options (or DISTPROF_RATE and so on; the flag wins):",
+            *(f"  {o.usage:{width}}  {o.meaning} (default: {o.default})" for o in OPTIONS),
+            "",
+            "commands:",
+            *(f"  {verb:8}{meaning}" for verb, meaning in VERBS.items()),
+            "",
+        ]
+    )

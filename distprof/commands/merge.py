@@ -1,0 +1,50 @@
+"""distprof merge"""
+
+import argparse
+import sys
+from pathlib import Path
+
+from distprof.capture.run_folder import RunFolder, replacing
+from distprof.commands._parser import Parser
+from distprof.contract.errors import UserError
+from distprof.export.perfetto import layout
+from distprof.model.job import Job
+from distprof.model.loading import load
+from distprof.report import document, text
+
+
+def add_arguments(parser: Parser) -> None:
+    parser.add_runs()
+    parser.add_argument(
+        "--to",
+        type=Path,
+        metavar="FILE",
+        help="write only the trace, to this file (default: trace and report, in the first RUN)",
+    )
+    parser.add_argument("--format", choices=["perfetto"], default="perfetto")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    runs = [RunFolder.find(given) for given in arguments.runs]
+    target = arguments.to or runs[0].trace
+    if target.exists() and not target.is_file():
+        raise UserError(f"{target} is not a regular file; give --to the name of one")
+    if any(target.resolve().is_relative_to(each.capture) for each in runs):
+        raise UserError(f"{target} is inside the capture; give --to another place")
+    job = load(runs)
+    try:
+        if arguments.to:
+            with replacing(target) as file:
+                layout.write(job, file)
+        else:
+            write_outputs(job, runs[0])
+    except OSError as error:
+        raise UserError(f"cannot write {target}: {error.strerror}; try --to FILE") from None
+    sys.stderr.write(text.summary(job, target))
+
+
+def write_outputs(job: Job, folder: RunFolder) -> None:
+    with replacing(folder.trace) as file:
+        layout.write(job, file)
+    with replacing(folder.report) as file:
+        file.write(document.render(job).encode())

@@ -1,0 +1,33 @@
+"""What a wrapper knows about its rank. Its helpers inherit this by fork."""
+
+import mmap
+import os
+
+from distprof.contract import usage
+from distprof.contract.host import node_key
+from distprof.contract.identity import identify
+from distprof.contract.options import Options
+
+HELPER_PREFIX = "distprof"  # how the process name of every helper starts
+
+
+class Assignment:
+    def __init__(
+        self,
+        options: Options,
+        command: list[str],
+        environment: dict[str, str],
+        pid: int,
+        started: int,
+        witness_pid: int,
+    ) -> None:
+        self.options, self.command, self.environment = options, command, environment
+        self.pid = pid  # the application's
+        self.started = started  # CLOCK_MONOTONIC, ns
+        self.wrapper_pid, self.witness_pid = os.getpid(), witness_pid
+        self.affinity = sorted(os.sched_getaffinity(0))
+        self.identity = identify(environment)
+        self.node = node_key()
+        self.run: str | None = None  # the run folder, once the rank sampler has joined one
+        # The usage of every process that the wrapper has reaped, in memory that forks share.
+        self.reaped = memoryview(mmap.mmap(-1, 8 * usage.FIELDS)).cast("q")

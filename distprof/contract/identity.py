@@ -1,0 +1,150 @@
+"""Which rank of which job this is, from what its launcher left behind."""
+
+import os
+import time
+
+from distprof.contract.host import digest, node_key, read_or_empty
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Mapping
+
+    Environment = Mapping[str, str]
+
+MAX_RANKS = 1 << 22
+_SLURM_SPECIAL_STEPS = 0xFFFFFFF0  # the batch, extern and interactive steps lie above
+
+
+class Identity:
+    """A rank's place in its job. All ranks of a job get the same `key` and `name`."""
+
+    def __init__(
+        self,
+        launcher: str,
+        rank: str,
+        size: str | None,
+        local_rank: str | None,
+        token: object,
+        *,
+        label: str = "",
+        recurs: bool = False,
+        is_on_one_node: bool = False,
+    ) -> None:
+        self.launcher = launcher
+        self.rank = int(rank)
+        self.size = int(size) if size else None  # Cray PALS does not always tell
+        self.local_rank = int(local_rank) if local_rank else None
+        if not 0 <= self.rank < (self.size or MAX_RANKS) <= MAX_RANKS:
+            raise ValueError(f"rank {rank} of {size}")
+        self.key = digest(launcher, self.size, token)
+        self.recurs = recurs  # whether a later job is likely to have the same key
+        self.is_on_one_node = is_on_one_node or self.size == 1  # False where that is not known
+        label = "".join(c for c in label if c.isascii() and (c.isalnum() or c in "._-"))
+        self.name = "-".join(filter(None, (launcher, label[:40], self.key[:8])))
+
+
+def identify(env: "Environment") -> Identity:
+    """Launchers nest (mpirun in sbatch, torchrun under srun), so try the innermost first."""
+    for launcher in (_torchrun, _open_mpi, _flux, _hydra, _srun, _pals, _plain_pmi):
+        try:
+            if identity := launcher(env):
+                return identity
+        except (KeyError, ValueError):  # not this launcher, or left over from an outer one
+            continue
+    return Identity("local", "0", "1", "0", os.urandom(16), label=time.strftime("%Y%m%d-%H%M%S"))
+
+
+def _values(env: "Environment", *names: str) -> list[str | None]:
+    return [env.get(name) for name in names]
+
+
+def _allocation(env: "Environment") -> list[str | None]:
+    """What sets apart two batch jobs whose launchers happen to look alike."""
+    return _values(env, "SLURM_JOB_ID", "SLURM_RESTART_COUNT", "PBS_JOBID", "LSB_JOBID")
+
+
+def _torchrun(env: "Environment") -> Identity:
+    token: list[object] = [env["TORCHELASTIC_RUN_ID"], _allocation(env)]
+    token += _values(env, "MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RESTART_COUNT")
+    rank, size, local_rank = env["RANK"], env["WORLD_SIZE"], env["LOCAL_RANK"]
+    if local := size == env.get("LOCAL_WORLD_SIZE"):
+        token.append(node_key())  # the address is then often just "localhost"
+    return Identity("torchrun", rank, size, local_rank, token, recurs=True, is_on_one_node=local)
+
+
+def _open_mpi(env: "Environment") -> Identity:
+    rank, size = env["OMPI_COMM_WORLD_RANK"], env["OMPI_COMM_WORLD_SIZE"]
+    random_key = env.get("OMPI_MCA_orte_precondition_transports")  # version 4 only
+    token = [random_key, env.get("PMIX_NAMESPACE")]
+    local = size == env.get("OMPI_COMM_WORLD_LOCAL_SIZE")
+    if local and not random_key:
+        # Version 5's namespace is a host name and a pid, which repeat in containers.
+        token += [node_key(), env.get("PMIX_SERVER_URI2")]
+    local_rank = env.get("OMPI_COMM_WORLD_LOCAL_RANK")
+    return Identity(
+        "openmpi", rank, size, local_rank, token, recurs=not random_key, is_on_one_node=local
+    )
+
+
+def _flux(env: "Environment") -> Identity:
+    job = env["FLUX_JOB_ID"]
+    return Identity(
+        "flux",
+        env["FLUX_TASK_RANK"],
+        env["FLUX_JOB_SIZE"],
+        env.get("FLUX_TASK_LOCAL_ID"),
+        (job, env.get("FLUX_JOB_ID_PATH"), _allocation(env)),
+        label=job,
+        is_on_one_node=env.get("FLUX_JOB_NNODES") == "1",
+        recurs=True,
+    )
+
+
+def _hydra(env: "Environment") -> Identity:
+    # Hydra has a job name, but once a rank has asked for it over PMI, that rank's exit
+    # without MPI_Finalize kills the others. So programs without MPI would not survive.
+    local_rank = env["MPI_LOCALRANKID"]
+    token = env.get("I_MPI_HYDRA_UUID") or _hydra_control_port()
+    rank, size = env.get("PMI_RANK") or env["PMI_ID"], env.get("PMI_SIZE")
+    local = env.get("MPI_LOCALNRANKS", "") == size
+    return Identity("hydra", rank, size, local_rank, token, recurs=not token, is_on_one_node=local)
+
+
+def _hydra_control_port() -> str | None:
+    """mpiexec's own address, from the command line of the proxy above this process."""
+    pid = os.getppid()
+    while stat := read_or_empty(f"/proc/{pid}/stat"):
+        words = read_or_empty(f"/proc/{pid}/cmdline").split("\0")
+        if words[0].endswith("pmi_proxy") and "--control-port" in words:
+            return words[words.index("--control-port") + 1]
+        pid = int(stat.rpartition(")")[2].split()[1])
+    return None
+
+
+def _srun(env: "Environment") -> Identity | None:
+    job, step = env["SLURM_JOB_ID"], env["SLURM_STEP_ID"]
+    if not 0 <= int(step) < _SLURM_SPECIAL_STEPS:
+        return None
+    if "SLURM_PTY_PORT" in env and env.get("SLURM_TASK_PID") != str(os.getpid()):
+        return None  # typed into the shell of `srun --pty`, so not one of the step's tasks
+    port = env.get("SLURM_SRUN_COMM_PORT")
+    return Identity(
+        "slurm",
+        env["SLURM_PROCID"],
+        env.get("SLURM_STEP_NUM_TASKS") or env["SLURM_NTASKS"],
+        env.get("SLURM_LOCALID"),
+        (_allocation(env), step, port, env.get("SLURM_CLUSTER_NAME")),
+        label=f"{job}.{step}",
+        recurs=not port,
+        is_on_one_node=env.get("SLURM_STEP_NUM_NODES") == "1",
+    )
+
+
+def _pals(env: "Environment") -> Identity:
+    local_rank = env.get("PALS_LOCAL_RANKID")
+    return Identity("pals", env["PALS_RANKID"], env.get("PMI_SIZE"), local_rank, env["PALS_APID"])
+
+
+def _plain_pmi(env: "Environment") -> Identity:
+    token = _values(env, "PMI_JOBID", "PMI_KVSNAME"), _allocation(env)
+    return Identity("pmi", env["PMI_RANK"], env["PMI_SIZE"], None, token, recurs=True)

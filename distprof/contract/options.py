@@ -1,0 +1,134 @@
+"""The options of a profiled run, from flags and DISTPROF_* variables."""
+
+from distprof.contract.errors import UserError
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Mapping
+
+MIN_RATE, MAX_RATE = 0.001, 1000
+_SECONDS = {"ms": 1e-3, "s": 1, "m": 60, "min": 60, "h": 3600, "": 1}
+_MAX_SECONDS = 1e9
+
+
+class Options:
+    """One attribute for each entry of OPTIONS."""
+
+    output: str
+    rate: float
+    delay: int  # ns
+    duration: int | None  # ns
+    collect: str
+
+
+def parse_time(text: str) -> int:
+    """Return nanoseconds for `90`, `1.5s`, `2m` and the like."""
+    text = text.strip().lower()
+    number = text.rstrip("abcdefghijklmnopqrstuvwxyz")
+    unit = text[len(number) :]
+    if unit not in _SECONDS or not 0 <= (seconds := float(number) * _SECONDS[unit]) < _MAX_SECONDS:
+        raise ValueError(text)
+    return round(seconds * 1e9)
+
+
+def _duration(text: str) -> int | None:
+    if text.strip().lower() == "all":
+        return None
+    if not (duration := parse_time(text)):
+        raise ValueError(text)
+    return duration
+
+
+def _rate(text: str) -> float:
+    rate = float(text.strip().lower().removesuffix("hz"))
+    if not MIN_RATE <= rate <= MAX_RATE:
+        raise ValueError(text)
+    return rate
+
+
+def _folder(text: str) -> str:
+    if not text:
+        raise ValueError(text)
+    return text
+
+
+def _one_of(*choices: str) -> "Callable[[str], str]":
+    return lambda text: choices[choices.index(text.strip().lower())]
+
+
+class Option:
+    def __init__(
+        self,
+        usage: str,
+        default: str,
+        parse: "Callable[[str], object]",
+        meaning: str,
+        expected: str,
+    ) -> None:
+        self.usage, self.default, self.parse = usage, default, parse
+        self.meaning, self.expected = meaning, expected
+        self.flags = usage.rpartition(" ")[0].split(", ")
+        self.attribute = self.flags[-1][2:].replace("-", "_")
+        self.variable = f"DISTPROF_{self.attribute.upper()}"
+
+
+OPTIONS = (
+    Option("-o, --output DIR", "distprof-out", _folder, "holds one folder per run", "a folder"),
+    Option(
+        "--rate HZ",
+        "10",
+        _rate,
+        "samples a second",
+        f"samples a second, from {MIN_RATE} to {MAX_RATE}",
+    ),
+    Option(
+        "--delay T", "0", parse_time, "wait this long before recording", "a time: 90, 1.5s or 2m"
+    ),
+    Option(
+        "--duration T",
+        "all",
+        _duration,
+        "record for this long",
+        "a time above zero (90, 1.5s, 2m) or all",
+    ),
+    Option(
+        "--collect stream|files",
+        "stream",
+        _one_of("stream", "files"),
+        "files opens no network socket",
+        "stream or files",
+    ),
+)
+
+
+def parse(words: list[str], environment: "Mapping[str, str]") -> tuple[Options, list[str]]:
+    """Split `[options] -- command`. A flag wins over its variable."""
+    given = {
+        option: (option.variable, text)
+        for option in OPTIONS
+        if (text := environment.get(option.variable))
+    }
+    by_flag = {flag: option for option in OPTIONS for flag in option.flags}
+    remaining = iter(words)
+    for word in remaining:
+        if word == "--":
+            break
+        if not word.startswith("-"):
+            raise UserError(f"put -- before the program: distprof [options] -- {word}")
+        flag, attached, text = word.partition("=")
+        if flag not in by_flag:
+            raise UserError(f"unknown option {flag}; the options are {', '.join(by_flag)}")
+        if not attached and (text := next(remaining, "--")).startswith("--"):
+            raise UserError(f"{flag} needs a value: {by_flag[flag].expected}")
+        given[by_flag[flag]] = flag, text
+
+    options = Options()
+    for option in OPTIONS:
+        origin, text = given.get(option, ("", option.default))
+        try:
+            setattr(options, option.attribute, option.parse(text))
+        except ValueError:
+            raise UserError(f"{origin} is {text!r}; expected {option.expected}") from None
+    if not (command := list(remaining)):
+        raise UserError("no program to run; try: mpirun -n 4 distprof -- ./app")
+    return options, command

@@ -1,0 +1,1 @@
+"""The job model in the formats of other tools."""

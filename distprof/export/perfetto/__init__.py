@@ -1,0 +1,1 @@
+"""Perfetto traces: `encoder` knows the format, and `layout` the job."""

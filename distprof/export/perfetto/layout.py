@@ -1,0 +1,98 @@
+"""A job as tracks: job > node > rank."""
+
+import os
+import shlex
+from typing import BinaryIO
+
+from distprof import __version__
+from distprof.capture.series import DETAILS
+from distprof.export.perfetto.encoder import TraceWriter, Track
+from distprof.model import words
+from distprof.model.counters import Counter
+from distprof.model.job import Job, Node, Rank
+
+_LEADING = ("CPU", "Memory", "RSS", "Network In", "Network Out")
+
+
+def write(job: Job, file: BinaryIO) -> None:
+    trace = TraceWriter(file)
+    root = trace.track("job")
+    quality = job.quality
+    about: dict[str, object] = {
+        "id": job.id,
+        "launcher": job.launcher,
+        "size": job.size,
+        "state": job.state,
+        "missing_ranks": words.ranges(job.missing_ranks) or None,
+        "lost_samples": quality.lost,
+        "damaged_blocks": quality.damaged_blocks,
+        "notes": "; ".join(quality.notes) or None,
+        "distprof_version": __version__,
+    }
+    title = f"{job.id}: {words.count(job.size, 'rank')}, {job.state}"
+    if job.missing_ranks:
+        title += f", no data from {words.ranks(job.missing_ranks)}"
+    trace.slice(trace.track("Run", root), title, job.start, job.end, about)
+    for node in job.nodes:
+        _node(trace, trace.track(node.name, root), node)
+    trace.finish()
+
+
+def _node(trace: TraceWriter, group: Track, node: Node) -> None:
+    about: dict[str, object] = {"hostname": node.name, **node.info}
+    about["numa_cpus"] = "; ".join(node.info.get("numa_cpus", [])) or None
+    about["clock"] = words.clock(node)
+    about["clock_error_ns"], about["clock_drift_ppm"] = node.clock_error_ns, node.clock_drift_ppm
+    for agent in node.agents:
+        prefix = f"{agent['type'].lower()}{agent['index']}"
+        about |= {f"{prefix}_{k}": v for k, v in agent.items() if k not in ("type", "index")}
+    title = node.name
+    if info := node.info:
+        title += f": {info['cpu_model']}, {words.count(info['cpus'], 'CPU')}"
+        title += f", {words.size(info['memory_bytes'])}"
+    trace.slice(trace.track("info", group), title, node.start, node.end, about)
+    _counters(trace, group, node.counters, "node")
+    for rank in node.ranks:
+        _rank(trace, trace.track(f"rank {rank.number}", group), rank)
+
+
+def _rank(trace: TraceWriter, group: Track, rank: Rank) -> None:
+    about: dict[str, object] = {
+        "rank": rank.number,
+        "local_rank": rank.local_rank,
+        "pid": rank.pid,
+        "command": shlex.join(rank.command),
+        "affinity": words.ranges(rank.affinity),
+        "ending": words.ending(rank),
+        "exit_code": rank.exit_code,
+        "signal": rank.signal,
+        "cpu_s": rank.cpu_s,
+        "peak_rss_bytes": rank.peak_rss_bytes,
+        **rank.environment,
+    }
+    title = os.path.basename(rank.command[0])
+    if rank.exit_code != 0:
+        title += f" ({words.ending(rank)})"
+    trace.slice(trace.track("Process", group), title, rank.start, rank.end, about)
+    _counters(trace, group, rank.counters, "rank")
+
+
+def _counters(trace: TraceWriter, parent: Track, counters: list[Counter], scope: str) -> None:
+    def place(counter: Counter) -> tuple[bool, bool, int]:
+        leading = _LEADING.index(counter.name) if counter.name in _LEADING else len(_LEADING)
+        return bool(counter.group), counter.group == DETAILS, leading
+
+    groups = {"": parent}
+    for counter in sorted(counters, key=place):
+        if counter.group not in groups:
+            groups[counter.group] = trace.track(counter.group, parent)
+        # One scale for a series across ranks, so that the odd one out looks odd.
+        kind = counter.name if counter.group in ("", DETAILS) else f"{counter.group} {counter.unit}"
+        trace.counter(
+            counter.name,
+            groups[counter.group],
+            counter.unit,
+            counter.times,
+            counter.values,
+            scale_with=f"{scope} {kind}",
+        )

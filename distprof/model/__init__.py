@@ -1,0 +1,1 @@
+"""A capture, read as one job on one clock."""

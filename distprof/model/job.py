@@ -1,0 +1,76 @@
+"""The job model. Every time is in nanoseconds since the epoch, on the job's clock."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from distprof.model.counters import Counter
+
+State = Literal["completed", "failed", "killed", "running"]
+
+
+@dataclass
+class Rank:
+    number: int
+    node: str  # its name
+    pid: int
+    local_rank: int | None
+    command: list[str]
+    affinity: list[int]
+    environment: dict[str, str]
+    start: int
+    end: int  # its exit or, if nobody saw that, when it was last seen
+    exit_code: int | None
+    signal: int | None
+    cpu_s: float | None
+    peak_rss_bytes: int | None
+    counters: list[Counter]
+
+    @property
+    def has_exited(self) -> bool:
+        return self.exit_code is not None or self.signal is not None
+
+
+@dataclass
+class Node:
+    name: str
+    start: int
+    end: int
+    clock_error_ns: int | None  # None: only its wall clock ties it to the other nodes
+    clock_drift_ppm: float | None
+    info: dict[str, Any]
+    agents: list[dict[str, Any]]
+    counters: list[Counter]
+    ranks: list[Rank] = field(default_factory=list)
+
+
+@dataclass
+class Quality:
+    stored: int  # samples
+    lost: int  # samples that were taken, and are not in the capture
+    skipped_ticks: int  # samples that were not taken, because a sampler ran late
+    damaged_blocks: int
+    profiler_cpu_s: float
+    notes: list[str]
+
+
+@dataclass
+class Job:
+    id: str
+    launcher: str
+    size: int
+    state: State
+    nodes: list[Node]
+    ranks: list[Rank]  # those with data, in order
+    quality: Quality
+
+    @property
+    def missing_ranks(self) -> list[int]:
+        return sorted(set(range(self.size)).difference(rank.number for rank in self.ranks))
+
+    @property
+    def start(self) -> int:
+        return min(each.start for each in self.ranks or self.nodes)
+
+    @property
+    def end(self) -> int:
+        return max(each.end for each in self.ranks or self.nodes)

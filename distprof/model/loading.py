@@ -1,0 +1,178 @@
+"""Building the job model from the streams of one or several run folders."""
+
+import signal
+from collections import defaultdict
+from collections.abc import Sequence
+
+from distprof.capture import streams
+from distprof.capture.run_folder import RunFolder
+from distprof.capture.streams import Capture, Stream
+from distprof.contract.errors import UserError
+from distprof.contract.identity import MAX_RANKS
+from distprof.model import clock, counters
+from distprof.model.clock import Clock
+from distprof.model.job import Job, Node, Quality, Rank, State
+
+_SENT_TO_END_A_JOB = {signal.SIGHUP, signal.SIGINT, signal.SIGKILL, signal.SIGTERM}
+_SENT_TO_END_A_JOB |= {signal.SIGQUIT, signal.SIGXCPU}
+
+
+def load(runs: Sequence[RunFolder], may_be_running: bool = True) -> Job:
+    capture = streams.read(path for run in runs for path in run.journals())
+    try:
+        job = _build(capture, " and ".join(str(run.path) for run in runs))
+    except (KeyError, TypeError, ValueError, OverflowError) as error:
+        raise UserError(f"{runs[0].path}: the capture has a malformed record ({error!r})") from None
+    unfinished = job.missing_ranks or not all(rank.has_exited for rank in job.ranks)
+    if may_be_running and unfinished and any(run.is_growing() for run in runs):
+        job.state = "running"
+    return job
+
+
+def _build(capture: Capture, where: str) -> Job:
+    if not any(stream.about["role"] != "aggregator" for stream in capture.streams):
+        raise UserError(f"{where}: the capture holds no data")
+    _refuse_to_mix(capture.streams, where)
+    by_node = defaultdict(list)
+    for stream in capture.streams:
+        by_node[stream.about["node"]].append(stream)
+    clocks = _clocks(by_node)
+
+    nodes: list[Node] = []
+    namesakes: dict[str, int] = defaultdict(int)
+    for key in sorted(by_node, key=lambda key: min(s.about["rank"] for s in by_node[key])):
+        if own := [stream for stream in by_node[key] if stream.about["role"] != "aggregator"]:
+            host = own[0].about["host"]
+            namesakes[host] += 1
+            name = host if namesakes[host] == 1 else f"{host} ({namesakes[host]})"
+            nodes.append(_node(name, own, clocks[key]))
+    ranks = sorted((rank for node in nodes for rank in node.ranks), key=lambda rank: rank.number)
+
+    about = min(capture.streams, key=lambda stream: stream.about["rank"]).about
+    size = max(about["size"] or 0, max(stream.about["rank"] for stream in capture.streams) + 1)
+    if size > MAX_RANKS:
+        raise UserError(f"{where}: the capture claims {size} ranks, and the limit is {MAX_RANKS}")
+    return Job(
+        about["name"], about["launcher"], size, _state(ranks), nodes, ranks, _quality(capture)
+    )
+
+
+def _refuse_to_mix(all_streams: list[Stream], where: str) -> None:
+    """Nodes that share no disk may name one run differently, so the key decides first."""
+    processes = defaultdict(set)
+    spans: dict[str, list[int]] = defaultdict(list)
+    for stream in all_streams:
+        spans[stream.about["name"]] += stream.first.wall, stream.latest.wall
+        if process := stream.fact("process"):
+            processes[stream.about["rank"]].add((stream.about["node"], process["time"]))
+    if (
+        len({stream.about["key"] for stream in all_streams}) > 1
+        or any(len(found) > 1 for found in processes.values())
+        or max(map(min, spans.values())) > min(map(max, spans.values()))
+    ):
+        raise UserError(f"cannot merge different runs ({', '.join(sorted(spans))}) from {where}")
+
+
+def _clocks(by_node: dict[str, list[Stream]]) -> dict[str, Clock]:
+    """The job's clock is the aggregator's monotonic one, set by that node's wall clock."""
+    epochs = {key: own[0].first.wall - own[0].first.monotonic for key, own in by_node.items()}
+    hosts = (key for key, own in by_node.items() for s in own if s.about["role"] == "aggregator")
+    reference = next(iter(by_node)) if len(by_node) == 1 else next(hosts, None)
+    clocks = {}
+    for key, own in by_node.items():
+        probes = [
+            (fact["time"], fact["low"], fact["high"])
+            for stream in own
+            for fact in stream.facts.get("clock", [])
+            if fact["reference"] == reference
+        ]
+        if key == reference:
+            clocks[key] = Clock(epochs[key], 0, 0.0)
+        elif reference and probes:
+            clocks[key] = clock.fit(probes, _span(own), epochs[reference])
+        else:
+            clocks[key] = Clock(epochs[key])
+    return clocks
+
+
+def _span(own: list[Stream]) -> tuple[int, int]:
+    starts = [process["time"] for stream in own if (process := stream.fact("process"))]
+    return min([own[0].first.monotonic, *starts]), max(stream.latest.monotonic for stream in own)
+
+
+def _node(name: str, own: list[Stream], node_clock: Clock) -> Node:
+    samplers = [stream for stream in own if stream.about["role"] == "node"]
+    by_rank = defaultdict(list)
+    for stream in own:
+        if stream.fact("process"):
+            by_rank[stream.about["rank"]].append(stream)
+    info = next((fact for stream in samplers if (fact := stream.fact("node"))), {})
+    agents = {(a["type"], a["index"]): a for s in samplers for a in s.facts.get("agent", [])}
+    start, end = map(node_clock.at, _span(own))
+    return Node(
+        name,
+        start,
+        end,
+        node_clock.error_ns,
+        node_clock.drift_ppm,
+        info,
+        [agents[key] for key in sorted(agents)],
+        counters.from_tables((table for s in samplers for table in s.tables), node_clock),
+        [_rank(by_rank[number], name, node_clock) for number in sorted(by_rank)],
+    )
+
+
+def _rank(own: list[Stream], node: str, node_clock: Clock) -> Rank:
+    process = own[0].facts["process"][0]
+    ending = next((fact for stream in own if (fact := stream.fact("exit"))), {})
+    tables = [table for stream in own for table in stream.tables]
+    was_sampled_at_exit = any(
+        t.times[-1] >= ending["time"] for t in tables if ending and len(t.times)
+    )
+    series = counters.from_tables(tables, node_clock, was_sampled_at_exit)
+    readings = {counter.name: counter.last_reading for counter in series}
+    cpu_ns = _greatest(ending.get("cpu_ns"), readings.get("CPU"))
+    return Rank(
+        number=own[0].about["rank"],
+        node=node,
+        pid=process["pid"],
+        local_rank=process["local_rank"],
+        command=process["command"],
+        affinity=process["affinity"],
+        environment=process["environment"],
+        start=node_clock.at(process["time"]),
+        end=node_clock.at(ending.get("time", own[-1].latest.monotonic)),
+        exit_code=ending.get("exit_code"),
+        signal=ending.get("signal"),
+        cpu_s=None if cpu_ns is None else cpu_ns / 1e9,
+        peak_rss_bytes=_greatest(ending.get("peak_rss"), readings.get("Peak RSS")),
+        counters=series,
+    )
+
+
+def _greatest(*numbers: float | None) -> int | None:
+    return max((int(number) for number in numbers if number is not None), default=None)
+
+
+def _state(ranks: list[Rank]) -> State:
+    failures = [rank for rank in ranks if rank.exit_code or rank.signal]
+    # A launcher kills the other ranks when one fails, so the first ending tells which it was.
+    if first := min(failures, key=lambda rank: rank.end, default=None):
+        return "killed" if first.signal in _SENT_TO_END_A_JOB else "failed"
+    return "completed" if ranks and all(rank.has_exited for rank in ranks) else "killed"
+
+
+def _quality(capture: Capture) -> Quality:
+    own = capture.streams
+    wrappers = {s.about["rank"]: fact for s in own if (fact := s.fact("exit"))}
+    cpu_ns = sum(fact.get("wrapper_cpu_ns", 0) for fact in wrappers.values())
+    cpu_ns += sum(stream.latest.cpu_ns for stream in own)
+    notes = [note["text"] for stream in own for note in stream.facts.get("note", [])]
+    return Quality(
+        stored=sum(len(table.times) for stream in own for table in stream.tables),
+        lost=capture.lost_rows,
+        skipped_ticks=sum(stream.latest.skipped for stream in own),
+        damaged_blocks=capture.damaged_blocks,
+        profiler_cpu_s=cpu_ns / 1e9,
+        notes=list(dict.fromkeys(notes)),
+    )

@@ -1,0 +1,56 @@
+"""Parts of the model in words, the same in every view."""
+
+import itertools
+import signal
+from collections.abc import Iterable
+
+from distprof.model.job import Node, Rank
+
+
+def ranges(numbers: Iterable[int], most: int | None = None) -> str:
+    """`0-3,7`, with at most `most` parts."""
+    parts = []
+    for _, run in itertools.groupby(enumerate(sorted(numbers)), lambda pair: pair[1] - pair[0]):
+        first, *rest = (number for _, number in run)
+        parts.append(f"{first}-{rest[-1]}" if rest else str(first))
+    return ",".join(parts[:most]) + (",..." if most and len(parts) > most else "")
+
+
+def ranks(numbers: list[int]) -> str:
+    return f"rank{'s' if len(numbers) > 1 else ''} {ranges(numbers, 8)}"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def size(amount: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if amount < 1000:
+            return f"{amount:.3g} {unit}"
+        amount /= 1024
+    return f"{amount:.3g} TiB"
+
+
+def duration(seconds: float) -> str:
+    if seconds >= 7200:
+        return f"{seconds / 3600:.1f} h"
+    if seconds >= 100:
+        return f"{seconds:.0f} s"
+    for unit, scale in (("s", 1), ("ms", 1e3)):
+        if seconds * scale >= 1:
+            return f"{seconds * scale:.3g} {unit}"
+    return f"{seconds * 1e6:.0f} us"
+
+
+def ending(rank: Rank) -> str:
+    if rank.signal is not None:
+        names = {number.value: number.name for number in signal.Signals}
+        return f"killed by {names.get(rank.signal, f'signal {rank.signal}')}"
+    return "ending not seen" if rank.exit_code is None else f"exit code {rank.exit_code}"
+
+
+def clock(node: Node) -> str:
+    if node.clock_error_ns is None:
+        return "wall clock only"
+    return f"within {duration(node.clock_error_ns / 1e9)}" if node.clock_error_ns else "reference"

@@ -1,0 +1,1 @@
+"""The job model, told to people and to scripts."""

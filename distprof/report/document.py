@@ -1,0 +1,56 @@
+"""report.json. docs/report.md describes every key."""
+
+import dataclasses
+import json
+from typing import Any
+
+from distprof.model.job import Job, Node, Rank
+
+SCHEMA = 1
+
+
+def render(job: Job) -> str:
+    document = {
+        "schema": SCHEMA,
+        "job": {
+            "id": job.id,
+            "launcher": job.launcher,
+            "size": job.size,
+            "start_ns": job.start,
+            "wall_s": (job.end - job.start) / 1e9,
+            "state": job.state,
+            "missing_ranks": job.missing_ranks,
+        },
+        "nodes": [_node(node) for node in job.nodes],
+        "ranks": [_rank(rank) for rank in job.ranks],
+        "quality": dataclasses.asdict(job.quality),
+    }
+    return json.dumps(document, indent=1) + "\n"
+
+
+def _node(node: Node) -> dict[str, Any]:
+    return {
+        "name": node.name,
+        "clock_error_ns": node.clock_error_ns,
+        "clock_drift_ppm": node.clock_drift_ppm,
+        **node.info,
+        "agents": node.agents,
+    }
+
+
+def _rank(rank: Rank) -> dict[str, Any]:
+    return {
+        "rank": rank.number,
+        "node": rank.node,
+        "local_rank": rank.local_rank,
+        "pid": rank.pid,
+        "command": rank.command,
+        "affinity": rank.affinity,
+        "environment": rank.environment,
+        "exit_code": rank.exit_code,
+        "signal": rank.signal,
+        "start_ns": rank.start,
+        "wall_s": (rank.end - rank.start) / 1e9,
+        "cpu_s": rank.cpu_s,
+        "peak_rss_bytes": rank.peak_rss_bytes,
+    }

@@ -1,0 +1,47 @@
+"""One module for each thing that is measured.
+
+A module in `rank` or `node` is a source: it defines `SOURCE`, a class that follows the
+protocol below, and the first line of its docstring is what `distprof doctor` calls it.
+"""
+
+import importlib
+import pkgutil
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Protocol
+
+from distprof.capture.recorder import Recorder
+from distprof.contract.assignment import Assignment
+
+
+class Unavailable(Exception):
+    """This machine does not offer it. A run says nothing; `distprof doctor` shows the text."""
+
+
+@dataclass(frozen=True)
+class Context:
+    recorder: Recorder
+    assignment: Assignment
+    restarted: bool = False  # an earlier sampler recorded the start
+    root: Path = Path("/")  # where proc and sys are
+
+
+class Source(Protocol):
+    def __init__(self, context: Context) -> None:
+        """Record facts and declare tables, or raise Unavailable."""
+
+    def sample(self, now: int) -> None:
+        """Add a row for `now` (CLOCK_MONOTONIC, ns). An exception switches the source off."""
+
+
+def discover(scope: str) -> Iterator[ModuleType]:
+    package = importlib.import_module(f"{__name__}.{scope}")
+    for module in pkgutil.iter_modules(package.__path__):
+        if not module.name.startswith("_"):
+            yield importlib.import_module(f"{package.__name__}.{module.name}")
+
+
+def title(module: ModuleType) -> str:
+    return (module.__doc__ or module.__name__).splitlines()[0].rstrip(".")

@@ -1,0 +1,47 @@
+"""Helpers: forks of the wrapper that no launcher waits for, signals or is confused by."""
+
+import gc
+import os
+import resource
+
+from distprof.contract.assignment import HELPER_PREFIX, Assignment
+from distprof.contract.channel import SAY, Channel
+from distprof_launcher import libc
+
+
+class Helper:
+    """Runs `distprof.commands.record.<role>(assignment, channel, *descriptors)` in a fork."""
+
+    def __init__(self, role: str, assignment: Assignment, *descriptors: int) -> None:
+        self.role = role
+        self.channel, child_end = Channel.pair()
+        self.pid = os.fork()
+        if self.pid == 0:
+            status = 1
+            try:
+                _detach(role, child_end.fileno(), *descriptors)
+                from distprof.commands import record
+
+                getattr(record, role)(assignment, child_end, *descriptors)
+                status = 0
+            except Exception as error:  # noqa: BLE001 - must never return into the wrapper
+                child_end.warn(f"the {role} helper stopped: {error!r}")
+                if os.environ.get("DISTPROF_DEBUG"):
+                    import traceback
+
+                    child_end.send(SAY, traceback.format_exc())
+            finally:
+                os._exit(status)
+        child_end.close()
+
+
+def _detach(role: str, *kept: int) -> None:
+    os.setsid()
+    libc.set_name(f"{HELPER_PREFIX}-{role}")
+    gc.freeze()  # a collection would copy the pages that are shared with the wrapper
+    libc.close_all_but(*kept)
+    for _ in range(3):  # what libraries print goes nowhere
+        os.open(os.devnull, os.O_RDWR)
+    hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"

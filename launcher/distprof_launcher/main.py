@@ -1,0 +1,65 @@
+"""The `distprof` command: wrap an application, or hand a verb to distprof.commands."""
+
+import sys
+
+from distprof.contract import options
+from distprof.contract.errors import UserError, message
+from distprof_launcher import application, libc
+from distprof_launcher.inheritance import Inheritance
+from distprof_launcher.signals import Signals
+
+_LAUNCHERS = ("mpirun", "mpiexec", "srun", "orterun", "prterun", "aprun", "jsrun", "torchrun")
+
+
+def main(arguments: list[str]) -> int:
+    try:
+        inheritance, words = Inheritance(arguments), arguments[1:]
+        if not _names_a_program(words):
+            from distprof import commands
+
+            return commands.main(words)
+        chosen, command = options.parse(words, inheritance.environment)
+        if application.PROFILED in inheritance.environment:
+            return application.become(command, inheritance)
+        program = command[0].rpartition("/")[2].partition(".")[0]
+        if program in _LAUNCHERS or (program, command[1:2]) == ("flux", ["run"]):
+            from distprof_launcher.misplaced import advice
+
+            raise UserError(advice(words[: -len(command)], command))
+    except UserError as error:
+        sys.stderr.write(message(str(error)))
+        return 2
+    return _wrap(chosen, command, inheritance)
+
+
+def _names_a_program(words: list[str]) -> bool:
+    own = words[: words.index("--")] if "--" in words else words
+    if not words or {"-h", "--help", "--version"}.intersection(own):
+        return False
+    return words[0].startswith("-")
+
+
+def _wrap(chosen: options.Options, command: list[str], inheritance: Inheritance) -> int:
+    libc.set_name("distprof")
+    application.reserve_standard_descriptors()
+    try:
+        signals = Signals()
+        app = application.Application(command, inheritance)
+    except application.CannotRun as error:
+        return error.report()
+    except OSError as error:  # out of processes or descriptors
+        sys.stderr.write(message(f"running without profiling: {error.strerror}"))
+        return application.become(command, inheritance)
+
+    try:
+        from distprof_launcher.wrapper import Wrapper
+
+        Wrapper(app, signals, chosen, inheritance).run()
+    except Exception as error:  # noqa: BLE001 - no fault of ours may end the application
+        application.say(message(f"profiling stopped: {error!r}"))
+        while app.status is None:
+            signals.forward_pending(app)
+            app.reap()
+            signals.wait()
+    signals.close()
+    return app.end_likewise()

@@ -1,0 +1,189 @@
+"""The wrapper's life: watch the application and the helpers, then see the data safe."""
+
+import _socket
+import os
+import select
+import time
+
+from distprof.contract import channel
+from distprof.contract.assignment import Assignment
+from distprof.contract.errors import message
+from distprof.contract.host import digest
+from distprof.contract.options import Options
+from distprof_launcher import election
+from distprof_launcher.application import Application, say
+from distprof_launcher.helper import Helper
+from distprof_launcher.inheritance import Inheritance
+from distprof_launcher.signals import Signals
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+_MAX_STARTS = 8  # of one kind of helper
+# How long the wrapper may outlive the application. After a failure other ranks may be blocked
+# on this one, and the launcher ends them only once the wrapper has gone.
+_AFTER_FAILURE_S, _AFTER_SUCCESS_S, _WHILE_MERGING_S = 0.9, 20.0, 600.0
+_AGGREGATOR_EXIT_S = 0.2
+
+
+class Wrapper:
+    def __init__(
+        self, app: Application, signals: Signals, options: Options, inheritance: Inheritance
+    ) -> None:
+        self._app, self._signals = app, signals
+        environment = inheritance.environment
+        self._assignment = Assignment(
+            options, app.command, environment, app.pid, app.started, signals.witness_pid
+        )
+        self._helpers: dict[int, Helper] = {}  # by pid, until reaped
+        self._starts: dict[str, int] = {}
+        self._leases: dict[str, _socket.socket] = {}  # on the node's helpers, by role
+        self._for_sampler: list[tuple[str, object]] = []  # told again if it is restarted
+        self._said: set[str] = set()
+        self._merging = False
+        self._poll = select.poll()
+        self._handlers: dict[int, Callable[[], object]] = {}
+        self._watch(signals.descriptor, self._on_signal)
+        _let_go(inheritance)
+
+    def run(self) -> None:
+        self._start("rank")
+        while self._app.status is None:
+            self._step(None)
+
+        self._wait(lambda: self._assignment.run is not None or not self._running("rank"))
+        for lease in self._leases.values():
+            lease.shutdown(_socket.SHUT_WR)  # it hangs up once it has no more to do for us
+        self._wait(lambda: not self._leases, share=0.5)
+        self._tell_sampler(channel.NODE_FLUSHED)
+        self._wait(lambda: not self._running("rank"))
+        if self._merging and self._running("rank"):
+            say(message(f"still writing {self._assignment.run}/trace.pftrace"))
+        if aggregator := self._running("aggregator"):
+            aggregator.channel.send(channel.CLOSED)
+            limit = time.monotonic() + _AGGREGATOR_EXIT_S
+            self._wait(lambda: not self._running("aggregator"), limit=limit)
+
+    def _wait(self, done: "Callable[[], bool]", share: float = 1, limit: float = 1e18) -> None:
+        """Wait for `done`, within `share` of the time that we may outlive the application."""
+        while not done():
+            allowed = _WHILE_MERGING_S if self._merging else _AFTER_SUCCESS_S
+            if not self._clean or self._signals.told_to_end:
+                allowed = _AFTER_FAILURE_S
+            left = min(limit, self._app.ended / 1e9 + share * allowed) - time.monotonic()
+            if left <= 0:
+                return
+            self._step(left)
+
+    @property
+    def _clean(self) -> bool:
+        return self._app.status == 0
+
+    def _step(self, timeout_s: float | None) -> None:
+        if ready := self._poll.poll(None if timeout_s is None else timeout_s * 1000):
+            self._handlers[ready[0][0]]()  # one at a time, since it may close the others
+
+    def _watch(self, fd: int, handler: "Callable[[], object]") -> None:
+        self._handlers[fd] = handler
+        self._poll.register(fd, select.POLLIN)
+
+    def _on_signal(self) -> None:
+        app = self._app
+        self._signals.forward_pending(app)
+        was_running = app.status is None
+        ended = app.reap({*self._helpers, self._signals.witness_pid})
+        for field, amount in enumerate(app.reaped):
+            self._assignment.reaped[field] = amount
+        if was_running and app.status is not None:
+            self._tell_sampler(channel.EXITED, (self._exit_fact(app.status), self._clean))
+        for pid, status in ended.items():
+            if helper := self._helpers.pop(pid, None):
+                self._on_helper_end(helper, status)
+        self._signals.stop_with(app)
+
+    def _exit_fact(self, status: int) -> dict[str, int | None]:
+        return {
+            "time": self._app.ended,
+            "exit_code": status if status >= 0 else None,
+            "signal": -status if status < 0 else None,
+            "cpu_ns": self._app.reaped[0],
+            "peak_rss": self._app.peak_rss or None,
+            "wrapper_cpu_ns": time.process_time_ns(),
+        }
+
+    def _running(self, role: str) -> Helper | None:
+        return next((helper for helper in self._helpers.values() if helper.role == role), None)
+
+    def _may_start(self, role: str) -> bool:
+        self._starts[role] = self._starts.get(role, 0) + 1
+        if self._starts[role] > _MAX_STARTS:
+            self._say(message(f"the {role} helper keeps dying; going on without it"))
+        return self._starts[role] <= _MAX_STARTS
+
+    def _start(self, role: str, *descriptors: int) -> None:
+        helper = Helper(role, self._assignment, *descriptors)
+        self._helpers[helper.pid] = helper
+        self._watch(helper.channel.fileno(), lambda: self._on_message(helper))
+        if role == "rank":
+            for kind, value in self._for_sampler:
+                helper.channel.send(kind, value)
+
+    def _tell_sampler(self, kind: str, value: object = None) -> None:
+        self._for_sampler.append((kind, value))
+        if sampler := self._running("rank"):
+            sampler.channel.send(kind, value)
+
+    def _on_message(self, helper: Helper) -> None:
+        kind, value = helper.channel.receive()
+        if kind == channel.SAY:
+            self._say(value)
+        elif kind == channel.MERGING:
+            self._merging = True
+        elif kind == channel.JOINED:
+            self._assignment.run = value
+            if self._assignment.identity.rank == 0 and self._assignment.options.collect == "stream":
+                self._start("aggregator")
+            self._lease("node")
+        elif kind == channel.CLOSED:
+            self._poll.unregister(helper.channel.fileno())
+            helper.channel.close()
+
+    def _on_helper_end(self, helper: Helper, status: int) -> None:
+        while helper.channel.fileno() >= 0:  # its last words
+            self._on_message(helper)
+        # A helper that failed by itself has said why, and would fail again.
+        if status < 0 and helper.role in ("rank", "aggregator") and self._may_start(helper.role):
+            self._start(helper.role)
+
+    def _lease(self, role: str) -> None:
+        name = digest(role, self._assignment.run, self._assignment.node)
+        lease = self._leases[role] = election.join(name, lambda fd: self._start(role, fd))
+        self._watch(lease.fileno(), lambda: self._on_lease_end(role))
+
+    def _on_lease_end(self, role: str) -> None:
+        lease = self._leases.pop(role)
+        self._poll.unregister(lease.fileno())
+        lease.close()
+        if self._app.status is None and self._may_start(role):
+            self._lease(role)
+
+    def _say(self, text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            say(text)
+
+
+def _let_go(inheritance: Inheritance) -> None:
+    """Close our copies, so that the other end of a pipe sees the application close its own.
+
+    PMI_FD stays: when it closes, Hydra kills the rank and would report that signal in place
+    of the application's status.
+    """
+    null = os.open(os.devnull, os.O_RDWR)
+    for fd in inheritance.descriptors:
+        if fd < 2:
+            os.dup2(null, fd)
+        elif fd > 2 and str(fd) != inheritance.environment.get("PMI_FD"):
+            os.close(fd)
+    os.close(null)
