@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from typing import Any
 
 import zmq
 from zmq.utils import z85
@@ -126,8 +127,8 @@ class Aggregator:
             self._next_own_batch = now + _OWN_BATCH_S
         own = [(each, zmq.POLLIN) for each in (self._router, self._gate, self._store.doorbell)]
         other_is_ready = False
-        ready: object
-        for ready, _ in zmq.zmq_poll(own + others, int(timeout_s * 1000)):
+        events: list[tuple[Any, int]] = zmq.zmq_poll(own + others, int(timeout_s * 1000))
+        for ready, _ in events:
             if ready is self._router:
                 self._receive()
             elif ready is self._gate:

@@ -46,6 +46,8 @@ def from_tables(tables: Iterable[Samples], clock: Clock, exited: bool = False) -
                 # A child's share can drop out of a total until its parent has been read again.
                 readings = np.maximum.accumulate(readings)
                 values = shared[series.window_ns].rise_per_second(readings) * series.rate_scale
+                if series.ceiling:
+                    np.minimum(values, series.ceiling, out=values)
                 if exited or readings[-1] == readings[-2]:
                     values[-1] = 0
             counter = Counter(

@@ -117,7 +117,7 @@ class Process:
             unexplained -= self._update_thread(tid, now, name, stat, children)
         # Usually the same threads as before account for all the time, and the rest have slept.
         if unexplained > 0 or relist:
-            for tid in self._list_threads().difference(was_active):
+            for tid in sorted(self._list_threads().difference(was_active)):
                 self._update_thread(tid, now, name, stat, children)
         return children
 

@@ -16,11 +16,11 @@ MAX_THREAD_TRACKS = 512  # later threads still count toward the rank
 _TICK_WINDOW_NS = 40_000_000  # the kernel brings a running thread's time up to date every 1-10 ms
 
 SERIES = (
-    # In the order of contract.usage.
-    share_of_time("CPU", 1e-9, window_ns=_TICK_WINDOW_NS),
-    share_of_time("CPU User", 1e-9, DETAILS, JIFFY_WINDOW_NS),
-    share_of_time("CPU System", 1e-9, DETAILS, JIFFY_WINDOW_NS),
-    share_of_time("Run-queue Delay", 1e-9, window_ns=_TICK_WINDOW_NS),
+    # In the order of contract.usage. 100% is one core.
+    share_of_time("CPU", 1e-9, window_ns=_TICK_WINDOW_NS, ceiling=0),
+    share_of_time("CPU User", 1e-9, DETAILS, JIFFY_WINDOW_NS, ceiling=0),
+    share_of_time("CPU System", 1e-9, DETAILS, JIFFY_WINDOW_NS, ceiling=0),
+    share_of_time("Run-queue Delay", 1e-9, window_ns=_TICK_WINDOW_NS, ceiling=0),
     rate("Context Switches", "/s", DETAILS),
     rate("Minor Faults", "/s", DETAILS),
     rate("Major Faults", "/s", DETAILS),

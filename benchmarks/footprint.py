@@ -1,0 +1,47 @@
+"""CPU and memory of distprof's own processes, beside one busy MPI rank."""
+
+import subprocess
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+from benchmarks import Figure
+from tests.support import DISTPROF, PROGRAMS, environment, mpis
+
+_PER_RANK = ("distprof", "signal-witness", "distprof-rank")
+_HALF_S = 20
+
+
+def run(scratch: Path) -> Iterator[Figure]:
+    mpi = mpis.MPICH_5
+    command = [*mpi.command(1), DISTPROF, "--", mpi.build(PROGRAMS / "spin.c"), 2 * _HALF_S + 5]
+    with subprocess.Popen(
+        list(map(str, command)), cwd=scratch, env=environment(), stderr=subprocess.DEVNULL
+    ) as job:
+        time.sleep(3)
+        own = {p.name(): p for p in psutil.Process(job.pid).children(recursive=True)}
+        groups = {
+            "a rank's wrapper and sampler": [own[name] for name in _PER_RANK],
+            "node sampler": [own["distprof-node"]],
+            "aggregator": [own["distprof-aggreg"]],
+        }
+        readings = [{name: _use(group) for name, group in groups.items()}]
+        for _ in range(2):
+            time.sleep(_HALF_S)
+            readings.append({name: _use(group) for name, group in groups.items()})
+
+    for name in groups:
+        (cpu_before, _), (_, pss_halfway), (cpu_after, pss) = (each[name] for each in readings)
+        percent = (cpu_after - cpu_before) / (2 * _HALF_S) * 100
+        measured = f"{percent:.2f}% of a core, {pss:.1f} MB PSS ({pss_halfway:.1f} halfway)"
+        if "rank" in name:
+            yield Figure(name, measured, "0.25%, 35 MB", percent <= 0.25 and pss <= 35)
+        else:
+            yield Figure(name, measured)
+
+
+def _use(processes: list[psutil.Process]) -> tuple[float, float]:
+    cpu_s = sum(time.clock_gettime(~p.pid << 3 | 2) for p in processes)  # its CPU clock
+    return cpu_s, sum(p.memory_full_info().pss for p in processes) / 1e6
