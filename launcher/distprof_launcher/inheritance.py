@@ -23,6 +23,8 @@ class Inheritance:
             name: value for name, _, value in (os.fsdecode(e).partition("=") for e in self.entries)
         }
         self._ignored = int(_field(status, b"SigIgn"), 16)
+        if _signal.getsignal(_signal.SIGCHLD) == _signal.SIG_IGN:  # a subshell catches this one
+            self._ignored |= 1 << _signal.SIGCHLD - 1
         self._blocked = _signal.pthread_sigmask(_signal.SIG_BLOCK, ())
         self.descriptors = [fd for fd in map(int, os.listdir("/proc/self/fd")) if _inherited(fd)]
 

@@ -1,0 +1,96 @@
+"""Running commands as a user would, in a folder of the test's own."""
+
+import json
+import os
+import signal
+import subprocess
+import time
+from contextlib import suppress
+
+import psutil
+
+from distprof.capture.run_folder import RunFolder
+from distprof.model.loading import load
+from tests.support import RIGS, environment, needs
+
+PATIENCE_S = 120
+
+
+def wait_until(condition, patience_s=PATIENCE_S):
+    deadline = time.monotonic() + patience_s
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)
+    return result
+
+
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def cluster(*options):
+    needs.root()
+    needs.programs("ip", *(["slurmctld", "munged"] if "--slurm" in options else []))
+    return [RIGS / "cluster/cluster", *options, "--"]
+
+
+class Shell:
+    def __init__(self, folder):
+        self.folder, self._started = folder, []
+
+    def start(self, *command, env=None, **options):
+        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        defaults = {"text": True, "errors": "surrogateescape", "process_group": 0, **pipes}
+        process = subprocess.Popen(
+            list(map(str, command)),
+            cwd=self.folder,
+            env=environment(**(env or {})),
+            **(defaults | options),
+        )
+        self._started.append(process)
+        return process
+
+    def run(self, *command, status=0, input=None, **options):
+        process = self.start(*command, **options)
+        out, err = process.communicate(input, PATIENCE_S)
+        assert "Traceback" not in err, err
+        assert status is None or process.returncode == status, err
+        return subprocess.CompletedProcess(command, process.returncode, out, err)
+
+    def helper(self, wrapper, role):
+        """Waits for a helper below a process that `start` returned."""
+        name = f"distprof-{role}"[:15]
+
+        def find():
+            for child in psutil.Process(wrapper.pid).children(recursive=True):
+                with suppress(psutil.NoSuchProcess):
+                    if child.name() == name and not is_gone(child):
+                        return child
+            return None
+
+        return wait_until(find)
+
+    @property
+    def runs(self):
+        found = (self.folder / "distprof-out").glob("*/capture")
+        return [RunFolder(p.parent) for p in sorted(found) if not p.parent.is_symlink()]
+
+    @property
+    def only_run(self):
+        [run] = self.runs
+        return run
+
+    def report(self):
+        return json.loads(self.only_run.report.read_text())
+
+    def job(self):
+        return load([self.only_run], may_be_running=False)
+
+    def close(self):
+        for process in self._started:
+            with process:
+                if process.poll() is None:
+                    os.killpg(process.pid, signal.SIGKILL)

@@ -1,0 +1,124 @@
+"""The link and the aggregator, over real encrypted sockets on loopback."""
+
+import os
+import threading
+
+import pytest
+import zmq
+
+from distprof.capture import journal, streams
+from distprof.collect import protocol
+from distprof.collect.aggregator import Aggregator
+from distprof.collect.connection import Connection
+from distprof.collect.link import Link
+from distprof.collect.rendezvous import Rendezvous
+from tests.support import needs
+from tests.support.built import BuiltRun
+from tests.support.shell import wait_until
+
+
+@pytest.fixture
+def run(tmp_path):
+    return BuiltRun(tmp_path)
+
+
+class Server:
+    def __init__(self, run):
+        self._aggregator = Aggregator(run.folder, run.stream("aggregator"), "n1", [], pytest.fail)
+        self._stop = os.eventfd(0)
+        serve = self._aggregator.serve_until_readable
+        self._thread = threading.Thread(target=serve, args=[self._stop], daemon=True)
+
+    def __enter__(self):
+        self._thread.start()
+
+    def __exit__(self, *_):
+        os.eventfd_write(self._stop, 1)
+        self._thread.join()
+        self._aggregator.close()
+
+
+def deliver(run, rank, patience_s):
+    connection = Connection(run.folder.rendezvous, "n1")
+    link = Link(journal.Writer(run.folder.capture, "own"), connection, pytest.fail)
+    link.search()
+    link.send(*run.rank(rank).next_batch(last=True))
+    link.settle(patience_s)
+    connection.close()
+
+
+def ranks_in(run, name):
+    found = streams.read(run.folder.capture.glob(f"{name}-*")).streams
+    return [stream.about["rank"] for stream in found if stream.about["role"] == "rank"]
+
+
+def test_an_acknowledged_batch_is_on_disk_and_needs_no_file_of_its_own(run):
+    with Server(run):
+        assert run.folder.rendezvous.stat().st_mode & 0o777 == 0o600
+        deliver(run, 7, patience_s=60)
+        assert (ranks_in(run, "aggregator"), ranks_in(run, "own")) == ([7], [])
+    assert not run.folder.rendezvous.exists()
+
+
+def test_batches_go_to_a_file_while_the_aggregator_is_absent_or_stalled(run):
+    deliver(run, 1, patience_s=0.05)
+    server = Server(run)
+    deliver(run, 2, patience_s=0.05)
+    with server:
+        deliver(run, 3, patience_s=60)
+    assert ranks_in(run, "own") == [1, 2]
+
+
+def test_a_client_with_a_wrong_key_is_refused(run):
+    with Server(run):
+        public, secret = (key.decode() for key in zmq.curve_keypair())
+        found = Rendezvous.read(run.folder.rendezvous)
+        [dealer] = found._replace(client_key=public, client_secret=secret).dial("n1")
+        with dealer, dealer.get_monitor_socket(zmq.EVENT_HANDSHAKE_FAILED_AUTH) as refusals:
+            dealer.connect(f"tcp://localhost:{found.port}")  # an attempt that the monitor sees
+            dealer.send(protocol.BATCH + run.rank(6).next_batch()[1])
+            assert refusals.poll(60_000)
+        deliver(run, 7, patience_s=60)
+    assert ranks_in(run, "aggregator") == [7]
+
+
+def test_malformed_frames_are_dropped(run):
+    with Server(run):
+        [dealer] = Rendezvous.read(run.folder.rendezvous).dial("n1")
+        with dealer:
+            for frame in (b"", b"B", b"B\xc1", b"P1", b"?", b"B" + run.rank(6).next_batch()[1]):
+                dealer.send(frame)
+            assert dealer.poll(60_000)
+            assert dealer.recv() == protocol.NUMBER.pack(protocol.BATCH, 0)
+    assert ranks_in(run, "aggregator") == [6]
+
+
+def test_a_stopped_aggregator_neither_holds_the_application_nor_loses_data(shell):
+    wrapper = shell.start("distprof", "--", "cat")
+    aggregator = shell.helper(wrapper, "aggregator")
+    wait_until(shell.only_run.rendezvous.exists)
+    aggregator.suspend()
+    wait_until(lambda: any(shell.only_run.capture.glob("rank-*")))
+    wrapper.communicate()
+    aggregator.resume()
+    report = shell.report()
+    assert (report["job"]["state"], report["quality"]["lost"]) == ("completed", 0)
+
+
+def test_files_mode_opens_no_network_socket(shell):
+    wrapper = shell.start("distprof", "--collect", "files", "--", "cat")
+    wait_until(lambda: shell.runs and len(shell.only_run.journals()) >= 2)
+    for role in ("rank", "node"):
+        assert shell.helper(wrapper, role).net_connections("inet") == []
+    wrapper.communicate()
+    assert shell.report()["job"]["state"] == "completed"
+
+
+def test_a_full_disk_costs_one_warning(shell):
+    needs.root()
+    app = "sleep 1; cat /dev/zero >out/x 2>&-; sleep 2; echo ran"
+    script = f"mkdir out; mount -t tmpfs -o size=64k none out; distprof -o out -- sh -c '{app}'"
+    done = shell.run("unshare", "--mount", "sh", "-c", script)
+    assert done.stdout == "ran\n"
+    assert done.stderr.count("\n") == 1
+    assert "No space left on device" in done.stderr
