@@ -1,6 +1,6 @@
 """Writing counters, against the perfetto package's TraceProtoBuilder and zlib."""
 
-import io
+import os
 import time
 import zlib
 from collections.abc import Callable, Iterator
@@ -37,8 +37,8 @@ def _against_builder(folder: RunFolder, shape: str) -> Figure:
     s = interleaved(
         3,
         builder=_timed(lambda: _with_builder(job)),
-        export=_timed(lambda: layout.write(job, io.BytesIO())),
-        whole=_timed(lambda: layout.write(load([folder]), io.BytesIO())),
+        export=_timed(lambda: layout.write(job, Path(os.devnull))),
+        whole=_timed(lambda: layout.write(load([folder]), Path(os.devnull))),
     )
     values = sum(len(counter.times) for rank in job.ranks for counter in rank.counters)
     ratio = s["builder"] / s["export"]

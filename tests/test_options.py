@@ -17,6 +17,18 @@ def test_times(text, seconds):
     assert options.parse_time(text) == seconds * 1e9
 
 
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [("0-7", set(range(8))), ("4 - 5;0, 2\r", {0, 2, 4, 5}), ("OFF", set()), (" All", None)],
+)
+def test_gpu_lists(text, expected):
+    assert parse("", DISTPROF_GPUS=text).gpus == expected
+
+
+def test_gpu_metric_lists():
+    assert parse("", DISTPROF_GPU_METRICS="Busy: temp;XGMI").gpu_metrics == {"busy", "temp", "xgmi"}
+
+
 def test_a_flag_wins_over_its_variable():
     chosen = parse("--rate=50", DISTPROF_RATE="20", DISTPROF_DELAY="2")
     assert (chosen.rate, chosen.delay, chosen.duration) == (50, 2e9, None)
@@ -47,6 +59,10 @@ def test_any_words_parse_or_get_a_message(words):
         ("--delay soon -- touch ran", "90, 1.5s or 2m"),
         ("--duration 0 -- touch ran", "above zero"),
         ("--collect pigeon -- touch ran", "stream or files"),
+        ("--gpus 3-1 -- touch ran", "such as 0,2,4-7"),
+        ("--gpus 0-99999999999 -- touch ran", "such as 0,2,4-7"),
+        ("--gpus all,1 -- touch ran", "such as 0,2,4-7"),
+        ("--gpu-metrics busy,heat -- touch ran", "a list of busy, temp, power"),
         ("--rat 5 -- touch ran", "unknown option --rat"),
         ("--rate -- touch ran", "--rate needs a value"),
         ("--rate 5 touch ran", "put -- before the program"),

@@ -19,8 +19,8 @@ def test_short_lived_children_count_toward_the_rank(shell):
     script = 'for i in $(seq 20); do "$0" -S -c "$1"; done; head -c 5000000 /dev/zero >/dev/null'
     rank, counters = profile(shell, "sh", "-c", script, sys.executable, _BURN.format(0.03))
     assert 0.6 <= rank.cpu_s < 0.9
-    assert counters["CPU"].last_reading / 1e9 == pytest.approx(rank.cpu_s, abs=0.05)
-    assert 5e6 <= counters["I/O Write"].last_reading < 5.1e6
+    assert counters["CPU"].readings[-1] / 1e9 == pytest.approx(rank.cpu_s, abs=0.05)
+    assert 5e6 <= counters["I/O Write"].readings[-1] < 5.1e6
 
 
 def test_an_orphan_counts_toward_the_rank(shell):
@@ -46,7 +46,7 @@ threading.Thread(target=work).start()
 """
     rank, counters = profile(shell, sys.executable, "-c", script)
     cpu, core = (counter for name, counter in counters.items() if name.startswith("worker"))
-    assert cpu.last_reading / 1e9 == pytest.approx(1, abs=0.1)
+    assert cpu.readings[-1] / 1e9 == pytest.approx(1, abs=0.1)
     assert core.values[-1] == max(rank.affinity)
     assert counters["Thread Count"].values.max() == 2
 

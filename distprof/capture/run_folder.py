@@ -7,10 +7,11 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import NamedTuple
 
 from distprof.capture import journal
 from distprof.contract.errors import UserError
+from distprof.contract.host import digest
 from distprof.contract.identity import Identity
 
 _RUNNING, _ENDED = b"r", b"e"
@@ -124,8 +125,18 @@ class RunFolder:
 
     def close(self, roster: Roster) -> bool:
         """True for the one caller that is to merge the run as it stands with this roster."""
+        return self._is_first(f"closed-{roster.ended}")
+
+    def is_news(self, text: str) -> bool:
+        """True for the one helper of the whole job that is to print a warning."""
         try:
-            (self.capture / f"closed-{roster.ended}").touch(exist_ok=False)
+            return self._is_first(f"said-{digest(text)}")
+        except OSError:
+            return True
+
+    def _is_first(self, name: str) -> bool:
+        try:
+            (self.capture / name).touch(exist_ok=False)
         except FileExistsError:
             return False
         return True
@@ -135,12 +146,12 @@ class RunFolder:
 
 
 @contextmanager
-def replacing(path: Path, mode: int = 0o666) -> Iterator[BinaryIO]:
-    """Write a file that appears whole or not at all."""
+def drafting(path: Path, mode: int = 0o666) -> Iterator[Path]:
+    """A new, empty file that takes the place of `path` once it is whole, or never."""
     draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
     try:
-        with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
-            yield file
+        draft.touch(mode, exist_ok=False)
+        yield draft
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)

@@ -2,6 +2,7 @@
 
 import select
 import socket
+from collections.abc import Callable
 
 from distprof.contract.peers import is_own_user
 
@@ -14,11 +15,14 @@ class Members:
         self._events = select.epoll()
         self._events.register(listener_fd, select.EPOLLIN)
 
-    def fileno(self) -> int:
-        """Readable when a wrapper joins or leaves."""
-        return self._events.fileno()
+    def serve(self, work_until_readable: Callable[[int], None]) -> None:
+        """Return when the last wrapper wants to leave."""
+        while True:
+            work_until_readable(self._events.fileno())
+            if not self._any_left():
+                return
 
-    def any_left(self) -> bool:
+    def _any_left(self) -> bool:
         """Let leavers go, except the last: it waits for our exit, so the job cannot end first."""
         self._accept()
         for fd, _ in self._events.poll(0):
@@ -28,6 +32,11 @@ class Members:
                     return False
                 self._connections.pop(fd).close()
         return True
+
+    def close(self) -> None:
+        """Exiting is not enough: a thread that is stuck in a driver keeps descriptors open."""
+        for connection in self._connections.values():
+            connection.close()
 
     def _accept(self) -> None:
         while True:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import zmq
 
-from distprof.capture.run_folder import replacing
+from distprof.capture.run_folder import drafting
 from distprof.collect import protocol
 
 LOOPBACK = "127.0.0.1"
@@ -24,8 +24,8 @@ class Rendezvous(NamedTuple):
     client_secret: str
 
     def publish(self, path: Path) -> None:
-        with replacing(path, mode=0o600) as file:
-            file.write(json.dumps(self._asdict()).encode())
+        with drafting(path, mode=0o600) as draft:
+            draft.write_text(json.dumps(self._asdict()))
 
     @classmethod
     def read(cls, path: Path) -> "Rendezvous | None":

@@ -31,11 +31,10 @@ class Sampler:
         modules: Iterable[ModuleType],
         context: sources.Context,
         link: Link,
-        warn: Callable[[str], None],
         before_flush: Callable[[], None] = lambda: None,
     ) -> None:
         self._before_flush = before_flush
-        self._recorder, self._link, self._warn = context.recorder, link, warn
+        self._recorder, self._link, self._warn = context.recorder, link, context.warn
         options = context.assignment.options
         self._period = round(1e9 / options.rate)
         self._opens = context.assignment.started + options.delay
@@ -103,9 +102,7 @@ class Sampler:
                 self._switch_off(title, error)
 
     def _switch_off(self, title: str, error: Exception) -> None:
-        text = f"switched off: {title} ({type(error).__name__}: {error})"
-        self._recorder.fact("note", text=text)
-        self._warn(text)
+        self._warn(f"switched off: {title} ({type(error).__name__}: {error})")
 
     def finish(self, ended: int, patience_s: float) -> None:
         """Take a last sample, for the moment at which what was measured ended, and store all."""

@@ -58,14 +58,15 @@ def _running(assignment: Assignment) -> Iterator[Check]:
 
 
 def _measuring(assignment: Assignment) -> Iterator[Check]:
-    context = sources.Context(Recorder(), assignment)
-    for module in (*sources.discover("rank"), *sources.discover("node")):
+    for module in (each for scope in ("rank", "node", "gpu") for each in sources.discover(scope)):
+        warnings: list[str] = []
+        context = sources.Context(Recorder(), assignment, say=warnings.append)
         try:
             module.SOURCE(context).sample(time.monotonic_ns())
         except Exception as error:  # noqa: BLE001 - a run would go on without it, too
             yield False, sources.title(module), str(error)
         else:
-            yield True, sources.title(module), ""
+            yield not warnings, sources.title(module), "; ".join(warnings)
     for what, path, setting in _KERNEL_FEATURES:
         present = os.path.exists(path)
         yield present, what, "" if present else f"needs a kernel with {setting}"

@@ -4,10 +4,10 @@ import argparse
 import sys
 from pathlib import Path
 
-from distprof.capture.run_folder import RunFolder, replacing
+from distprof import export
+from distprof.capture.run_folder import RunFolder, drafting
 from distprof.commands._parser import Parser
-from distprof.contract.errors import UserError
-from distprof.export.perfetto import layout
+from distprof.contract.errors import UserError, message
 from distprof.model.job import Job
 from distprof.model.loading import load
 from distprof.report import document, text
@@ -21,30 +21,30 @@ def add_arguments(parser: Parser) -> None:
         metavar="FILE",
         help="write only the trace, to this file (default: trace and report, in the first RUN)",
     )
-    parser.add_argument("--format", choices=["perfetto"], default="perfetto")
+    parser.add_argument("--format", choices=export.FORMATS, default="perfetto")
 
 
 def run(arguments: argparse.Namespace) -> None:
     runs = [RunFolder.find(given) for given in arguments.runs]
-    target = arguments.to or runs[0].trace
+    target = arguments.to or runs[0].path / export.FORMATS[arguments.format]
     if target.exists() and not target.is_file():
         raise UserError(f"{target} is not a regular file; give --to the name of one")
     if any(target.resolve().is_relative_to(each.capture) for each in runs):
         raise UserError(f"{target} is inside the capture; give --to another place")
     job = load(runs)
     try:
-        if arguments.to:
-            with replacing(target) as file:
-                layout.write(job, file)
+        if arguments.to or target != runs[0].trace:
+            export.write(job, arguments.format, target)
         else:
             write_outputs(job, runs[0])
     except OSError as error:
         raise UserError(f"cannot write {target}: {error.strerror}; try --to FILE") from None
-    sys.stderr.write(text.summary(job, target))
+    sys.stderr.write(
+        text.summary(job, target) if arguments.format == "perfetto" else message(f"wrote {target}")
+    )
 
 
 def write_outputs(job: Job, folder: RunFolder) -> None:
-    with replacing(folder.trace) as file:
-        layout.write(job, file)
-    with replacing(folder.report) as file:
-        file.write(document.render(job).encode())
+    export.write(job, "perfetto", folder.trace)
+    with drafting(folder.report) as draft:
+        draft.write_text(document.render(job))

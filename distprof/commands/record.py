@@ -86,13 +86,21 @@ def node(assignment: Assignment, wrapper: Channel, listener: int) -> None:
     sampler = helper.sampler(recorder, before_flush=probes.record if probes else lambda: None)
     if probes:
         probes.start()
-    while True:
-        sampler.run_until_readable(members.fileno())
-        if not members.any_left():
-            break
+    members.serve(sampler.run_until_readable)
     if probes:
         probes.finish(_ACKNOWLEDGED_AFTER_FAILURE_S)
     sampler.finish(time.monotonic_ns(), _NODE_FLUSH_S)
+
+
+def gpu(assignment: Assignment, wrapper: Channel, listener: int) -> None:
+    _leave_pinned_core()
+    from distprof.collect.members import Members
+
+    helper, members = _Helper("gpu", assignment, wrapper), Members(listener)
+    sampler = helper.sampler(helper.recorder())
+    members.serve(sampler.run_until_readable)
+    sampler.finish(time.monotonic_ns(), _NODE_FLUSH_S)
+    members.close()
 
 
 def aggregator(assignment: Assignment, wrapper: Channel) -> None:
@@ -154,8 +162,12 @@ class _Helper:
             connection = Connection(self.run.rendezvous, assignment.node)
         own_file = journal.Writer(self.run.capture, f"{self.role}-{assignment.identity.rank}")
         link = Link(own_file, connection, _disk_warning(assignment, self.wrapper))
-        context = sources.Context(recorder, assignment, restarted)
-        return Sampler(sources.discover(self.role), context, link, self.wrapper.warn, before_flush)
+        context = sources.Context(recorder, assignment, restarted, say=self.say_once)
+        return Sampler(sources.discover(self.role), context, link, before_flush)
+
+    def say_once(self, text: str) -> None:
+        if self.run.is_news(text):
+            self.wrapper.warn(text)
 
     def merge(self) -> None:
         self.wrapper.send(channel.MERGING)

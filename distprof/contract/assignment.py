@@ -3,7 +3,7 @@
 import mmap
 import os
 
-from distprof.contract import usage
+from distprof.contract import gpu_devices, usage
 from distprof.contract.host import node_key
 from distprof.contract.identity import identify
 from distprof.contract.options import Options
@@ -28,6 +28,7 @@ class Assignment:
         self.affinity = sorted(os.sched_getaffinity(0))
         self.identity = identify(environment)
         self.node = node_key()
+        self.gpu_view = gpu_devices.view()
         self.run: str | None = None  # the run folder, once the rank sampler has joined one
         # The usage of every process that the wrapper has reaped, in memory that forks share.
         self.reaped = memoryview(mmap.mmap(-1, 8 * usage.FIELDS)).cast("q")

@@ -9,6 +9,10 @@ if TYPE_CHECKING:
 MIN_RATE, MAX_RATE = 0.001, 1000
 _SECONDS = {"ms": 1e-3, "s": 1, "m": 60, "min": 60, "h": 3600, "": 1}
 _MAX_SECONDS = 1e9
+_MAX_GPU = 4095
+_DEFAULT_GPU_METRICS = ("busy", "temp", "power", "mem_usage", "clock", "throttle")
+GPU_METRICS = (*_DEFAULT_GPU_METRICS, "vcn_activity", "jpeg_activity", "xgmi", "pcie")
+_EVERYTHING, _NOTHING = (["all"], ["on"]), (["none"], ["off"])
 
 
 class Options:
@@ -18,6 +22,8 @@ class Options:
     rate: float
     delay: int  # ns
     duration: int | None  # ns
+    gpus: frozenset[int] | None  # None for all
+    gpu_metrics: frozenset[str]
     collect: str
 
 
@@ -50,6 +56,39 @@ def _folder(text: str) -> str:
     if not text:
         raise ValueError(text)
     return text
+
+
+def _items(text: str, separators: str = ",;") -> list[str]:
+    if not (items := "".join(" " if c in separators else c for c in text.lower()).split()):
+        raise ValueError(text)
+    return items
+
+
+def parse_numbers(text: str, highest: int) -> frozenset[int]:
+    """Take `0,2,4-7`, where a range includes both of its ends."""
+    numbers: set[int] = set()
+    for item in _items("-".join(part.strip() for part in text.split("-"))):
+        first, dash, last = item.partition("-")
+        last = last if dash else first
+        if not (first.isdecimal() and last.isdecimal() and int(first) <= int(last) <= highest):
+            raise ValueError(text)
+        numbers.update(range(int(first), int(last) + 1))
+    return frozenset(numbers)
+
+
+def _gpus(text: str) -> frozenset[int] | None:
+    if _items(text) in _EVERYTHING:
+        return None
+    return frozenset() if _items(text) in _NOTHING else parse_numbers(text, _MAX_GPU)
+
+
+def _gpu_metrics(text: str) -> frozenset[str]:
+    names = _items(text, ",;:")
+    if names in _NOTHING:
+        return frozenset()
+    if not {*GPU_METRICS, "all", "on"}.issuperset(names):
+        raise ValueError(text)
+    return frozenset(GPU_METRICS if {"all", "on"}.intersection(names) else names)
 
 
 def _one_of(*choices: str) -> "Callable[[str], str]":
@@ -90,6 +129,20 @@ OPTIONS = (
         _duration,
         "record for this long",
         "a time above zero (90, 1.5s, 2m) or all",
+    ),
+    Option(
+        "--gpus LIST",
+        "all",
+        _gpus,
+        "the GPUs to sample",
+        "all, none, or numbers and ranges such as 0,2,4-7",
+    ),
+    Option(
+        "--gpu-metrics LIST",
+        ",".join(_DEFAULT_GPU_METRICS),
+        _gpu_metrics,
+        f"also {', '.join(GPU_METRICS[len(_DEFAULT_GPU_METRICS) :])}, all, none",
+        f"all, none, or a list of {', '.join(GPU_METRICS)}",
     ),
     Option(
         "--collect stream|files",

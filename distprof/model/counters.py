@@ -22,7 +22,15 @@ class Counter:
     group: str
     times: Times
     values: Values
-    last_reading: float  # for a rate, its running total
+    readings: Values  # for a rate, its running total; else the values
+
+    @property
+    def mean(self) -> float:
+        """Over time. A gap counts for the value before it."""
+        if self.times[-1] == self.times[0]:
+            return float(self.values[0])
+        first = self.values[0]  # taken out, so that a constant comes back exactly
+        return float(first + np.average(self.values[:-1] - first, weights=np.diff(self.times)))
 
 
 def from_tables(tables: Iterable[Samples], clock: Clock, exited: bool = False) -> list[Counter]:
@@ -50,9 +58,7 @@ def from_tables(tables: Iterable[Samples], clock: Clock, exited: bool = False) -
                     np.minimum(values, series.ceiling, out=values)
                 if exited or readings[-1] == readings[-2]:
                     values[-1] = 0
-            counter = Counter(
-                series.name, series.unit, series.group, times, values, float(readings[-1])
-            )
+            counter = Counter(series.name, series.unit, series.group, times, values, readings)
             parts.setdefault((series.group, series.name), []).append(counter)
     return [_joined(counters) for counters in parts.values()]
 
@@ -80,10 +86,12 @@ class _Spans:
 def _joined(parts: list[Counter]) -> Counter:
     if len(parts) == 1:
         return parts[0]
-    times, values = [parts[0].times], [parts[0].values]
-    covered = parts[0].times[-1]
-    for part in parts[1:]:
-        times.append(part.times[part.times > covered])
-        values.append(part.values[part.times > covered])
-        covered = max(covered, part.times[-1])
-    return replace(parts[-1], times=np.concatenate(times), values=np.concatenate(values))
+    parts.sort(key=lambda part: part.times[0])
+    times = np.concatenate([part.times for part in parts])
+    is_new = np.concatenate([[True], times[1:] > np.maximum.accumulate(times)[:-1]])
+    return replace(
+        parts[-1],
+        times=times[is_new],
+        values=np.concatenate([part.values for part in parts])[is_new],
+        readings=np.concatenate([part.readings for part in parts])[is_new],
+    )

@@ -1,11 +1,32 @@
 """The job model. Every time is in nanoseconds since the epoch, on the job's clock."""
 
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
 
+from distprof.capture import gpu_series
 from distprof.model.counters import Counter
 
 State = Literal["completed", "failed", "killed", "running"]
+
+
+@dataclass(eq=False)
+class Gpu:
+    index: int
+    pci: str
+    info: dict[str, Any]
+    counters: dict[str, Counter]  # by name
+
+    @property
+    def energy_j(self) -> float | None:
+        """None also where an earlier die or partition of its package has the energy of both."""
+        energy = self.counters.get(gpu_series.ENERGY)
+        return float(energy.values[-1]) if energy else None
+
+
+class Binding(NamedTuple):
+    gpus: list[str]  # PCI addresses
+    # The driver saw it work there; it can see only these; or it can see all, and may use any.
+    evidence: Literal["driver", "visibility", "unbound"] | None
 
 
 @dataclass
@@ -24,6 +45,7 @@ class Rank:
     cpu_s: float | None
     peak_rss_bytes: int | None
     counters: list[Counter]
+    binding: Binding
 
     @property
     def has_exited(self) -> bool:
@@ -40,7 +62,11 @@ class Node:
     info: dict[str, Any]
     agents: list[dict[str, Any]]
     counters: list[Counter]
-    ranks: list[Rank] = field(default_factory=list)
+    gpus: list[Gpu]
+    ranks: list[Rank]
+
+    def ranks_on(self, gpu: Gpu) -> list[int]:
+        return [rank.number for rank in self.ranks if gpu.pci in rank.binding.gpus]
 
 
 @dataclass

@@ -9,9 +9,9 @@ from distprof.capture.run_folder import RunFolder
 from distprof.capture.streams import Capture, Stream
 from distprof.contract.errors import UserError
 from distprof.contract.identity import MAX_RANKS
-from distprof.model import clock, counters
+from distprof.model import clock, counters, gpus
 from distprof.model.clock import Clock
-from distprof.model.job import Job, Node, Quality, Rank, State
+from distprof.model.job import Binding, Job, Node, Quality, Rank, State
 
 _SENT_TO_END_A_JOB = {signal.SIGHUP, signal.SIGINT, signal.SIGKILL, signal.SIGTERM}
 _SENT_TO_END_A_JOB |= {signal.SIGQUIT, signal.SIGXCPU}
@@ -109,6 +109,8 @@ def _node(name: str, own: list[Stream], node_clock: Clock) -> Node:
     info = next((fact for stream in samplers if (fact := stream.fact("node"))), {})
     agents = {(a["type"], a["index"]): a for s in samplers for a in s.facts.get("agent", [])}
     start, end = map(node_clock.at, _span(own))
+    gpu_samplers = [stream for stream in own if stream.about["role"] == "gpu"]
+    devices = gpus.assemble(gpu_samplers, node_clock)
     return Node(
         name,
         start,
@@ -118,11 +120,15 @@ def _node(name: str, own: list[Stream], node_clock: Clock) -> Node:
         info,
         [agents[key] for key in sorted(agents)],
         counters.from_tables((table for s in samplers for table in s.tables), node_clock),
-        [_rank(by_rank[number], name, node_clock) for number in sorted(by_rank)],
+        devices,
+        [
+            _rank(rank, name, node_clock, gpus.binding(rank, gpu_samplers, devices))
+            for _, rank in sorted(by_rank.items())
+        ],
     )
 
 
-def _rank(own: list[Stream], node: str, node_clock: Clock) -> Rank:
+def _rank(own: list[Stream], node: str, node_clock: Clock, binding: Binding) -> Rank:
     process = own[0].facts["process"][0]
     ending = next((fact for stream in own if (fact := stream.fact("exit"))), {})
     tables = [table for stream in own for table in stream.tables]
@@ -130,7 +136,7 @@ def _rank(own: list[Stream], node: str, node_clock: Clock) -> Rank:
         t.times[-1] >= ending["time"] for t in tables if ending and len(t.times)
     )
     series = counters.from_tables(tables, node_clock, was_sampled_at_exit)
-    readings = {counter.name: counter.last_reading for counter in series}
+    readings = {counter.name: float(counter.readings[-1]) for counter in series}
     cpu_ns = _greatest(ending.get("cpu_ns"), readings.get("CPU"))
     return Rank(
         number=own[0].about["rank"],
@@ -147,6 +153,7 @@ def _rank(own: list[Stream], node: str, node_clock: Clock) -> Rank:
         cpu_s=None if cpu_ns is None else cpu_ns / 1e9,
         peak_rss_bytes=_greatest(ending.get("peak_rss"), readings.get("Peak RSS")),
         counters=series,
+        binding=binding,
     )
 
 

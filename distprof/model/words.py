@@ -32,6 +32,16 @@ def size(amount: float) -> str:
     return f"{amount:.3g} TiB"
 
 
+def energy(joules: float) -> str:
+    if joules >= 3.6e5:
+        return f"{joules / 3.6e6:,.2f} kWh"
+    return f"{joules / 1000:.3g} kJ" if joules >= 1000 else f"{joules:.0f} J"
+
+
+def quantity(amount: float, unit: str) -> str:
+    return size(amount) if unit == "B" else f"{amount:.0f}{'' if unit == '%' else ' '}{unit}"
+
+
 def duration(seconds: float) -> str:
     if seconds >= 7200:
         return f"{seconds / 3600:.1f} h"

@@ -4,7 +4,7 @@ import dataclasses
 import json
 from typing import Any
 
-from distprof.model.job import Job, Node, Rank
+from distprof.model.job import Gpu, Job, Node, Rank
 
 SCHEMA = 1
 
@@ -35,6 +35,21 @@ def _node(node: Node) -> dict[str, Any]:
         "clock_drift_ppm": node.clock_drift_ppm,
         **node.info,
         "agents": node.agents,
+        "gpus": [_gpu(gpu) for gpu in node.gpus],
+    }
+
+
+def _gpu(gpu: Gpu) -> dict[str, Any]:
+    series = {
+        name: {"unit": counter.unit, "mean": counter.mean, "max": float(counter.values.max())}
+        for name, counter in gpu.counters.items()
+    }
+    return {
+        "index": gpu.index,
+        "pci": gpu.pci,
+        **gpu.info,
+        "energy_j": gpu.energy_j,
+        "series": series,
     }
 
 
@@ -53,4 +68,6 @@ def _rank(rank: Rank) -> dict[str, Any]:
         "wall_s": (rank.end - rank.start) / 1e9,
         "cpu_s": rank.cpu_s,
         "peak_rss_bytes": rank.peak_rss_bytes,
+        "gpus": rank.binding.gpus,
+        "gpus_evidence": rank.binding.evidence,
     }

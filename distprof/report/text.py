@@ -6,9 +6,10 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
+from distprof.capture import gpu_series
 from distprof.contract.errors import printable
 from distprof.model import words
-from distprof.model.job import Job, Rank
+from distprof.model.job import Gpu, Job, Rank
 
 _MOST_ROWS = 32
 _MOST_ENDINGS = 4
@@ -23,6 +24,8 @@ def summary(job: Job, trace: Path) -> str:
 def report(job: Job, trace: Path | None) -> str:
     first, *rest = _overview(job)
     lines = [first, *(f"  {line}" for line in rest), "", *_node_table(job), "", *_rank_table(job)]
+    if any(gpu.counters for node in job.nodes for gpu in node.gpus):
+        lines += ["", *_gpu_table(job)]
     return _joined([*lines, "", _trace_line(trace)] if trace else lines)
 
 
@@ -47,6 +50,7 @@ def _overview(job: Job) -> Iterator[str]:
     yield from _endings(job)
     yield from _spread("CPU", job.ranks, _cpu_share, lambda share: f"{share:.0%}")
     yield from _spread("Peak RSS", job.ranks, lambda rank: rank.peak_rss_bytes, words.size)
+    yield from _gpus(job)
     yield from _quality(job)
 
 
@@ -88,6 +92,18 @@ def _spread(
             f"{title}: median {median}, from {show(low)} (rank {lowest}) "
             f"to {show(high)} (rank {highest})"
         )
+
+
+def _gpus(job: Job) -> Iterator[str]:
+    if not (gpus := [gpu for node in job.nodes for gpu in node.gpus if gpu.counters]):
+        return
+    parts = [f"{len(gpus):,} sampled"]
+    if busy := [c.mean for gpu in gpus if (c := gpu.counters.get(gpu_series.GFX_BUSY))]:
+        low, high = f"{min(busy):.0f}%", f"{max(busy):.0f}%"
+        parts.append(f"{low if low == high else f'{low} to {high}'} busy")
+    if joules := sum(gpu.energy_j or 0 for gpu in gpus):
+        parts.append(words.energy(joules))
+    yield f"GPUs: {', '.join(parts)}"
 
 
 def _quality(job: Job) -> Iterator[str]:
@@ -134,6 +150,31 @@ def _rank_table(job: Job) -> Iterator[str]:
         for rank in job.ranks
     ]
     return _table(("Rank", "Node", "Wall", "CPU", "Peak RSS", "Cores", "Ending"), rows)
+
+
+def _gpu_table(job: Job) -> Iterator[str]:
+    def cell(gpu: Gpu, name: str, peak: bool = False) -> str:
+        if not (counter := gpu.counters.get(name)):
+            return "-"
+        return words.quantity(counter.values.max() if peak else counter.mean, counter.unit)
+
+    rows = [
+        (
+            f"{node.name} {gpu.index}",
+            gpu.pci,
+            words.ranges(node.ranks_on(gpu), 4) or "-",
+            cell(gpu, gpu_series.GFX_BUSY),
+            cell(gpu, gpu_series.POWER),
+            cell(gpu, gpu_series.TEMPERATURE, peak=True),
+            cell(gpu, gpu_series.MEMORY, peak=True),
+            words.energy(gpu.energy_j) if gpu.energy_j else "-",
+        )
+        for node in job.nodes
+        for gpu in node.gpus
+        if gpu.counters
+    ]
+    titles = "GPU", "Address", "Ranks", "Busy", "Power", "Hottest", "Peak memory", "Energy"
+    return _table(titles, rows)
 
 
 def _table(titles: Sequence[str], rows: Sequence[Sequence[str]]) -> Iterator[str]:

@@ -1,12 +1,12 @@
 """One module for each thing that is measured.
 
-A module in `rank` or `node` is a source: it defines `SOURCE`, a class that follows the
+A module in `rank`, `node` or `gpu` is a source: it defines `SOURCE`, a class that follows the
 protocol below, and the first line of its docstring is what `distprof doctor` calls it.
 """
 
 import importlib
 import pkgutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -26,6 +26,11 @@ class Context:
     assignment: Assignment
     restarted: bool = False  # an earlier sampler recorded the start
     root: Path = Path("/")  # where proc and sys are
+    say: Callable[[str], None] = lambda text: None  # on stderr, once for the whole job
+
+    def warn(self, text: str) -> None:
+        self.recorder.fact("note", text=text)
+        self.say(text)
 
 
 class Source(Protocol):

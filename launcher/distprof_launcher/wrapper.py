@@ -80,6 +80,11 @@ class Wrapper:
     def _clean(self) -> bool:
         return self._app.status == 0
 
+    @property
+    def _wants_gpus(self) -> bool:
+        chosen = self._assignment.options.gpus  # if it names any, a node without is to say so
+        return self._assignment.gpu_view is not None if chosen is None else bool(chosen)
+
     def _step(self, timeout_s: float | None) -> None:
         if ready := self._poll.poll(None if timeout_s is None else timeout_s * 1000):
             self._handlers[ready[0][0]]()  # one at a time, since it may close the others
@@ -145,6 +150,8 @@ class Wrapper:
             if self._assignment.identity.rank == 0 and self._assignment.options.collect == "stream":
                 self._start("aggregator")
             self._lease("node")
+            if self._wants_gpus:
+                self._lease("gpu")
         elif kind == channel.CLOSED:
             self._poll.unregister(helper.channel.fileno())
             helper.channel.close()
@@ -157,7 +164,8 @@ class Wrapper:
             self._start(helper.role)
 
     def _lease(self, role: str) -> None:
-        name = digest(role, self._assignment.run, self._assignment.node)
+        rank = self._assignment
+        name = digest(role, rank.run, rank.node, rank.gpu_view if role == "gpu" else None)
         lease = self._leases[role] = election.join(name, lambda fd: self._start(role, fd))
         self._watch(lease.fileno(), lambda: self._on_lease_end(role))
 

@@ -7,6 +7,8 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 RIGS = ROOT / "tests/rigs"
 PROGRAMS = ROOT / "tests/programs"
+# AMD's own files, which are not in the repository. The tests that read them skip without.
+VENDOR_DATA = Path(os.environ.get("VENDOR_DATA", ROOT.parent / "shared/data"))
 DISTPROF = Path(sysconfig.get_path("scripts"), "distprof")
 
 _LEFT_OVER = ("DISTPROF_", "SLURM", "OMPI_", "PMI", "PALS_", "FLUX_", "TORCHELASTIC_", "MPI_")

@@ -4,6 +4,8 @@ import json
 import os
 import signal
 import subprocess
+import sys
+import textwrap
 import time
 from contextlib import suppress
 
@@ -11,9 +13,14 @@ import psutil
 
 from distprof.capture.run_folder import RunFolder
 from distprof.model.loading import load
-from tests.support import RIGS, environment, needs
+from tests.support import PROGRAMS, RIGS, environment, needs
 
 PATIENCE_S = 120
+
+
+def until(condition):
+    """An application that runs until a condition holds of `job`, its own profile so far."""
+    return [sys.executable, PROGRAMS / "until.py", condition]
 
 
 def wait_until(condition, patience_s=PATIENCE_S):
@@ -35,6 +42,12 @@ def cluster(*options):
     needs.root()
     needs.programs("ip", *(["slurmctld", "munged"] if "--slurm" in options else []))
     return [RIGS / "cluster/cluster", *options, "--"]
+
+
+def simulated(gpus, library="new"):
+    needs.root()
+    needs.programs("patchelf")
+    return [RIGS / "amd/simulate", "--amdsmi", library, gpus, "--"]
 
 
 class Shell:
@@ -88,6 +101,12 @@ class Shell:
 
     def job(self):
         return load([self.only_run], may_be_running=False)
+
+    def script(self, name, text):
+        path = self.folder / name
+        path.write_text(f"#!/bin/bash\n{textwrap.dedent(text)}")
+        path.chmod(0o755)
+        return path
 
     def close(self):
         for process in self._started:

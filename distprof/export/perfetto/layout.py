@@ -2,20 +2,25 @@
 
 import os
 import shlex
-from typing import BinaryIO
+from pathlib import Path
 
 from distprof import __version__
+from distprof.capture import gpu_series
 from distprof.capture.series import DETAILS
 from distprof.export.perfetto.encoder import TraceWriter, Track
 from distprof.model import words
 from distprof.model.counters import Counter
-from distprof.model.job import Job, Node, Rank
+from distprof.model.job import Gpu, Job, Node, Rank
 
 _LEADING = ("CPU", "Memory", "RSS", "Network In", "Network Out")
 
 
-def write(job: Job, file: BinaryIO) -> None:
-    trace = TraceWriter(file)
+def write(job: Job, path: Path) -> None:
+    with path.open("wb") as file:
+        _job(TraceWriter(file), job)
+
+
+def _job(trace: TraceWriter, job: Job) -> None:
     root = trace.track("job")
     quality = job.quality
     about: dict[str, object] = {
@@ -52,8 +57,22 @@ def _node(trace: TraceWriter, group: Track, node: Node) -> None:
         title += f", {words.size(info['memory_bytes'])}"
     trace.slice(trace.track("info", group), title, node.start, node.end, about)
     _counters(trace, group, node.counters, "node")
+    for gpu in node.gpus:
+        if gpu.counters:
+            _gpu(trace, trace.track(gpu_series.group(gpu.index), group), gpu, node)
     for rank in node.ranks:
         _rank(trace, trace.track(f"rank {rank.number}", group), rank)
+
+
+def _gpu(trace: TraceWriter, group: Track, gpu: Gpu, node: Node) -> None:
+    users = node.ranks_on(gpu)
+    about = {"pci": gpu.pci, **gpu.info, "ranks": words.ranges(users), "energy_j": gpu.energy_j}
+    title = f"{gpu.info['model'] or gpu.info['vendor']} at {gpu.pci}"
+    title += f": {words.ranks(users)}" if users else ""
+    trace.slice(trace.track("info", group), title, node.start, node.end, about)
+    for name, counter in gpu.counters.items():
+        scale = f"gpu {gpu_series.kind_of(name)}"
+        trace.counter(name, group, counter.unit, counter.times, counter.values, scale)
 
 
 def _rank(trace: TraceWriter, group: Track, rank: Rank) -> None:
@@ -63,6 +82,7 @@ def _rank(trace: TraceWriter, group: Track, rank: Rank) -> None:
         "pid": rank.pid,
         "command": shlex.join(rank.command),
         "affinity": words.ranges(rank.affinity),
+        "gpus": ", ".join(rank.binding.gpus) or None,
         "ending": words.ending(rank),
         "exit_code": rank.exit_code,
         "signal": rank.signal,

@@ -29,7 +29,7 @@ MODELS = {
 }
 # PCI buses in KFD order, which as on real nodes is not PCI order.
 BUSES = [0xC1, 0x05, 0x85, 0x26, 0xE5, 0x46, 0xA6, 0x65]
-SENSORS = ("busy", "power", "temperature")  # %, W, degrees C
+SENSORS = ("busy", "power", "temperature", "clock", "throttle", "energy")  # %, W, C, MHz, %, J
 GIB = 1 << 30
 
 CLASS = Path("/sys/class")
@@ -89,8 +89,11 @@ def update(tree: Path, index: int, **readings: int | None) -> None:
         fcntl.flock(file, fcntl.LOCK_EX)
         state = json.load(file) | readings
         model = MODELS[state["model"]]
-        busy, power, temperature = (state[name] for name in SENSORS)
-        table = metrics.table(model.revision, model.partitions, busy, power, temperature)
+        busy, power, temperature = (state[name] for name in SENSORS[:3])
+        if state.get("throttle") is not None:  # each update is 100 ticks of the firmware
+            state["ticks"] = state.get("ticks", 0) + 100
+            state["throttled_ticks"] = state.get("throttled_ticks", 0) + state["throttle"]
+        table = metrics.table(model.revision, model.partitions, state)
         _put(device, gpu_metrics=table, gpu_busy_percent=busy)
         power_file = "power1_average" if model.revision == 3 else "power1_input"
         _put(
@@ -118,6 +121,7 @@ def _add_device(name: str, index: int, bus: int, unique_id: int) -> None:
         revision="0x00",
         unique_id=f"{unique_id:x}",
         product_name=f"Simulated {name}",
+        serial_number=f"6922{index // 2 if name == 'mi250x' else index:08}",  # two dies to a card
         uevent=f"DRIVER=amdgpu\nPCI_SLOT_NAME={device.name}",
         numa_node=0,
         local_cpulist="0-1",

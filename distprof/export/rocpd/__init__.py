@@ -1,0 +1,1 @@
+"""ROCm's SQLite profile format, schema 3."""

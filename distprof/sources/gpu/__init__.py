@@ -1,0 +1,1 @@
+"""Sources of the GPU sampler. A node has one for each set of GPUs that its ranks can see."""
