@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 MPI := $(CURDIR)/build/mpi
 INSTALLED := .venv/.installed
+TABLES := $(patsubst %,distprof/contract/%.py,mpi_functions preload records segment)
 
 # The MPIs that come as wheels. Each gets a prefix of its own, since they share file names.
 WHEELS_mpich := mpich==5.0.2
@@ -30,7 +31,7 @@ bench: $(INSTALLED) $(MPIS:%=$(MPI)/%/.installed)
 clean:
 	rm -rf .venv build distprof-out
 
-$(INSTALLED): pyproject.toml $(wildcard launcher/bin/*)
+$(INSTALLED): pyproject.toml $(wildcard launcher/bin/* launcher/preload/*.*) $(TABLES)
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[dev]'
 	touch $@

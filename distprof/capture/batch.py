@@ -22,35 +22,50 @@ class Envelope(NamedTuple):
     last: bool
     compressed: bool
     body: bytes
+    bulk: bytes  # the blocks, one after another; last, so that a reader can leave them on disk
+
+
+class Block(NamedTuple):
+    """Describes events that were packed by `columns`."""
+
+    kind: str
+    lane: int  # such as a thread
+    rows: int
+    first: int  # the start of the first row
+    earliest: int
+    latest: int
+    size: int  # bytes
 
 
 class Body(NamedTuple):
     monotonic: int  # ns, when the batch was closed
     wall: int  # CLOCK_REALTIME at the same moment
     cpu_ns: int  # used by the sampler so far
-    taken: int  # rows recorded so far, in this and all earlier batches
+    taken: int  # rows of tables and blocks recorded so far, in this and all earlier batches
     skipped: int  # ticks missed so far because the sampler ran late
     facts: list[Fact]
     rows: dict[int, bytes]  # by table
+    states: dict[str, Any]  # such as running totals; the latest of each name holds
+    blocks: list[Block]
 
 
-def encode(stream: int, number: int, last: bool, body: Body) -> bytes:
+def encode(stream: int, number: int, last: bool, body: Body, bulk: bytes) -> bytes:
     packed = msgpack.packb(body)
     if compressed := len(packed) > _COMPRESS_ABOVE:
         import zstandard  # most samplers never need it
 
         packed = zstandard.compress(packed, 1)
-    payload: bytes = msgpack.packb((stream, number, last, compressed, packed))
+    payload: bytes = msgpack.packb((stream, number, last, compressed, packed, bulk))
     return payload
 
 
 def open_envelope(payload: bytes) -> Envelope:
-    return Envelope._make(_unpack(payload, [int, int, bool, bool, bytes]))
+    return Envelope._make(_unpack(payload, [int, int, bool, bool, bytes, bytes]))
 
 
 def open_body(envelope: Envelope) -> Body:
     packed = _decompress(envelope.body) if envelope.compressed else envelope.body
-    return Body._make(_unpack(packed, [int, int, int, int, int, list, dict]))
+    return Body._make(_unpack(packed, [int, int, int, int, int, list, dict, dict, list]))
 
 
 def _unpack(packed: bytes, types: list[type]) -> list[Any]:

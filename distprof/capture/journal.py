@@ -1,5 +1,6 @@
 """Append-only files of checksummed blocks. docs/capture-format.md is the specification."""
 
+import mmap
 import os
 import struct
 from collections.abc import Iterator
@@ -44,9 +45,10 @@ class Writer:
 class Reader:
     """Yields the payload of each intact block, and counts the stretches in between."""
 
-    def __init__(self, data: bytes) -> None:
+    def __init__(self, data: bytes | mmap.mmap) -> None:
         self._data = data
         self.damaged = 0
+        self.position = 0  # just after the latest payload
 
     def __iter__(self) -> Iterator[bytes]:
         data, position, intact_to = self._data, 0, 0
@@ -62,7 +64,7 @@ class Reader:
                 payload = data[start : start + length] if length <= MAX_PAYLOAD else b""
                 if len(payload) == length and crc32(payload) == checksum:
                     self.damaged += position != intact_to
-                    position = intact_to = start + length
+                    self.position = position = intact_to = start + length
                     yield payload
                     continue
             position = data.find(_MAGIC, position + 1)

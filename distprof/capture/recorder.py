@@ -3,11 +3,14 @@
 import os
 import struct
 import time
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 from distprof.capture import batch
 from distprof.capture.series import Series
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
 
 
 class Table:
@@ -33,10 +36,28 @@ class Recorder:
         self._batches = self._tables = 0
         self._new_facts: list[batch.Fact] = []
         self._facts_to_repeat: list[batch.Fact] = []
+        self._states: dict[str, Any] = {}
+        self._blocks: list[batch.Block] = []
+        self._bulk: list[bytes] = []
+        self.bulk_size = 0
         self.fact("stream", **about)
 
     def fact(self, kind: str, /, **fields: Any) -> None:
         self._new_facts.append({"kind": kind, **fields})
+
+    def state(self, name: str, value: Any) -> None:
+        self._states[name] = value
+
+    def block(self, kind: str, lane: int, events: "Mapping[str, NDArray[Any]]") -> None:
+        """Integer columns of one length, among them `start` and `end`."""
+        from distprof.capture import columns  # many samplers never need numpy
+
+        packed, starts = columns.pack(events), events["start"]
+        span = int(starts[0]), int(starts.min()), int(events["end"].max())
+        self._blocks.append(batch.Block(kind, lane, len(starts), *span, len(packed)))
+        self._bulk.append(packed)
+        self.bulk_size += len(packed)
+        self.taken += len(starts)
 
     def table(self, series: Sequence[Series]) -> Table:
         table = Table(self, self._tables, len(series))
@@ -58,7 +79,11 @@ class Recorder:
             self.skipped,
             self._facts_to_repeat + self._new_facts,
             {table: b"".join(rows) for table, rows in self.rows.items()},
+            self._states,
+            self._blocks,
         )
+        bulk, self._bulk, self._blocks, self.bulk_size = b"".join(self._bulk), [], [], 0
+        self._states = {}
         self.rows, self._facts_to_repeat, self._new_facts = {}, self._new_facts, []
         number, self._batches = self._batches, self._batches + 1
-        return number, batch.encode(self._stream, number, last, body)
+        return number, batch.encode(self._stream, number, last, body, bulk)

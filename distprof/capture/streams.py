@@ -1,14 +1,17 @@
 """Reading journals back into streams: in order, without duplicates, with losses counted."""
 
+import mmap
+import os
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from distprof.capture import batch, journal
+from distprof.capture import batch, columns, journal
 from distprof.capture.series import Series
 
 
@@ -17,6 +20,27 @@ class Samples:
     series: list[Series]
     times: NDArray[np.int64]  # on the node's CLOCK_MONOTONIC
     readings: NDArray[np.float64]  # a row for each time, a column for each series
+
+
+class StoredBlock(NamedTuple):
+    """Events that stay on disk until they are asked for."""
+
+    about: batch.Block
+    path: Path
+    offset: int
+
+    def read(self) -> columns.Columns:
+        """Raises BadBatch."""
+        with self.path.open("rb", buffering=0) as file:
+            packed = os.pread(file.fileno(), self.about.size, self.offset)
+        return columns.unpack(packed, self.about.rows, self.about.first)
+
+
+class _Batch(NamedTuple):
+    body: batch.Body
+    path: Path
+    bulk_offset: int
+    bulk_size: int
 
 
 @dataclass
@@ -29,6 +53,12 @@ class Stream:
     ended: bool
     facts: dict[str, list[batch.Fact]]
     tables: list[Samples]
+    states: dict[str, Any]
+    blocks: list[StoredBlock]
+
+    @property
+    def stored_rows(self) -> int:
+        return sum(len(t.times) for t in self.tables) + sum(b.about.rows for b in self.blocks)
 
     def fact(self, kind: str) -> batch.Fact | None:
         return self.facts[kind][-1] if kind in self.facts else None
@@ -43,14 +73,16 @@ class Capture:
 
 def read(journals: Iterable[Path]) -> Capture:
     capture = Capture()
-    bodies: dict[int, dict[int, batch.Body]] = defaultdict(dict)
+    bodies: dict[int, dict[int, _Batch]] = defaultdict(dict)
     ended = set()
     for path in journals:
-        blocks = journal.Reader(path.read_bytes())
+        blocks = journal.Reader(_mapped(path))
         for payload in blocks:
             try:
                 envelope = batch.open_envelope(payload)
-                bodies[envelope.stream][envelope.number] = batch.open_body(envelope)
+                size = len(envelope.bulk)
+                found = _Batch(batch.open_body(envelope), path, blocks.position - size, size)
+                bodies[envelope.stream][envelope.number] = found
             except batch.BadBatch:
                 capture.damaged_blocks += 1
                 continue
@@ -63,23 +95,38 @@ def read(journals: Iterable[Path]) -> Capture:
         if not by_number:
             continue
         in_order = [by_number[number] for number in sorted(by_number)]
-        capture.lost_rows += in_order[-1].taken
+        capture.lost_rows += in_order[-1].body.taken
         try:
             stream = _assemble(in_order, key in ended)
         except (KeyError, TypeError, ValueError):  # it lost the facts that say what it is
             capture.damaged_blocks += len(in_order)
         else:
             capture.streams.append(stream)
-            capture.lost_rows -= sum(len(table.times) for table in stream.tables)
+            capture.lost_rows -= stream.stored_rows
     capture.streams.sort(key=lambda stream: stream.first.monotonic)
     return capture
 
 
-def _assemble(bodies: list[batch.Body], ended: bool) -> Stream:
+def _mapped(path: Path) -> mmap.mmap | bytes:
+    with path.open("rb") as file:
+        size = os.fstat(file.fileno()).st_size
+        return mmap.mmap(file.fileno(), size, prot=mmap.PROT_READ) if size else b""
+
+
+def _assemble(batches: list[_Batch], ended: bool) -> Stream:
     facts: dict[str, list[batch.Fact]] = {}
     chunks = defaultdict(list)
     seen = set()
-    for body in bodies:
+    states: dict[str, Any] = {}
+    blocks = []
+    for body, path, offset, size in batches:
+        states |= body.states
+        end = offset + size
+        for about in map(batch.Block._make, body.blocks):
+            if list(map(type, about)) != [str, *[int] * 6] or not 0 <= about.size <= end - offset:
+                raise ValueError(about)
+            blocks.append(StoredBlock(about, path, offset))
+            offset += about.size
         for fact in body.facts:
             if (text := repr(fact)) not in seen:
                 seen.add(text)
@@ -92,4 +139,5 @@ def _assemble(bodies: list[batch.Body], ended: bool) -> Stream:
         series = [Series(*fields) for fields in described]
         cells = np.frombuffer(b"".join(chunks[table]), "<f8").reshape(-1, 1 + len(series))
         tables.append(Samples(series, cells[:, 0].view("<i8"), cells[:, 1:]))
-    return Stream(facts.pop("stream")[0], bodies[0], bodies[-1], ended, facts, tables)
+    first, latest = batches[0].body, batches[-1].body
+    return Stream(facts.pop("stream")[0], first, latest, ended, facts, tables, states, blocks)

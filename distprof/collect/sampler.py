@@ -13,6 +13,7 @@ FLUSH_NS = 500_000_000
 _SEARCH_NS, _EAGER_SEARCH_NS = 25_000_000, 2_000_000_000
 _TOGETHER_NS = 1_000_000  # deadlines this close share a wake-up
 _NEVER = 1 << 62
+_FULL_BATCH = 8 << 20  # bytes of events, from which a batch leaves early
 
 
 def next_on_grid(period: int, slack: int = 0) -> int:
@@ -40,6 +41,7 @@ class Sampler:
         self._opens = context.assignment.started + options.delay
         self._closes = self._opens + options.duration if options.duration else _NEVER
         self._sources: dict[str, sources.Source] = {}
+        self._buffered: dict[str, sources.Buffered] = {}
         for module in modules:
             try:
                 self._sources[sources.title(module)] = module.SOURCE(context)
@@ -47,6 +49,8 @@ class Sampler:
                 continue
             except Exception as error:  # noqa: BLE001 - the other sources go on
                 self._switch_off(sources.title(module), error)
+
+        self._buffered = {t: s for t, s in self._sources.items() if isinstance(s, sources.Buffered)}
 
         now = time.monotonic_ns()
         self._last_tick = 0
@@ -57,7 +61,7 @@ class Sampler:
         self._next_flush = next_on_grid(FLUSH_NS, slack=FLUSH_NS // 2)
 
     def run_until_readable(self, fd: int) -> None:
-        watched, link = [fd], self._link
+        link = self._link
         while True:
             now = time.monotonic_ns()
             wake = self._next_tick
@@ -65,8 +69,12 @@ class Sampler:
                 wake = self._next_flush
             if searching := now < self._eager_until and link.is_searching:
                 wake = min(wake, now + _SEARCH_NS)
-            if select.select(watched, (), (), max(0, wake - now) / 1e9)[0]:
+            bells = {s.doorbell: t for t, s in self._buffered.items() if s.doorbell is not None}
+            ready = select.select([fd, *bells], (), (), max(0, wake - now) / 1e9)[0]
+            if fd in ready:
                 return
+            for bell in ready:
+                self._drain(bells[bell], False)
             now = time.monotonic_ns()
             if now >= self._next_tick:
                 self._tick(now)
@@ -74,12 +82,25 @@ class Sampler:
                 link.search()
             if now + _TOGETHER_NS >= self._next_flush:
                 link.settle()
+                self._drain_all()
                 self._flush()
                 self._next_flush = next_on_grid(FLUSH_NS, slack=FLUSH_NS // 2)
 
     def _flush(self, last: bool = False) -> None:
         self._before_flush()
         self._link.send(*self._recorder.next_batch(last))
+
+    def _drain_all(self, last: bool = False) -> None:
+        for title in list(self._buffered):
+            self._drain(title, last)
+
+    def _drain(self, title: str, last: bool) -> None:
+        try:
+            self._buffered[title].drain(last)
+        except Exception as error:  # noqa: BLE001 - the other sources go on
+            self._switch_off(title, error)
+        if self._recorder.bulk_size > _FULL_BATCH:
+            self._flush()
 
     def _tick(self, now: int) -> None:
         due = self._next_tick
@@ -98,16 +119,19 @@ class Sampler:
             try:
                 source.sample(now)
             except Exception as error:  # noqa: BLE001 - the other sources go on
-                del self._sources[title]
                 self._switch_off(title, error)
 
     def _switch_off(self, title: str, error: Exception) -> None:
+        self._sources.pop(title, None)
+        self._buffered.pop(title, None)
         self._warn(f"switched off: {title} ({type(error).__name__}: {error})")
 
     def finish(self, ended: int, patience_s: float) -> None:
         """Take a last sample, for the moment at which what was measured ended, and store all."""
         if self._opens <= ended < self._closes:
             self._sample(max(ended, self._last_tick + 1))
+        self._drain_all(last=True)
         self._flush()
-        self._flush(last=True)  # repeats the final facts
+        self._drain_all(last=True)
+        self._flush(last=True)  # repeats the final facts and states
         self._link.settle(patience_s)

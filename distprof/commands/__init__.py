@@ -33,6 +33,10 @@ def main(words: list[str]) -> int:
     return status
 
 
+def claims(words: list[str]) -> bool:
+    return not words or words[0] in (*VERBS, "help") or words[0].startswith("-")
+
+
 def _dispatch(words: list[str]) -> int:
     if not words:
         sys.stderr.write(_usage())

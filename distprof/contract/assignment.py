@@ -7,6 +7,7 @@ from distprof.contract import gpu_devices, usage
 from distprof.contract.host import node_key
 from distprof.contract.identity import identify
 from distprof.contract.options import Options
+from distprof.contract.preload import Segments
 
 HELPER_PREFIX = "distprof"  # how the process name of every helper starts
 
@@ -20,11 +21,13 @@ class Assignment:
         pid: int,
         started: int,
         witness_pid: int,
+        segments: Segments | None = None,
     ) -> None:
         self.options, self.command, self.environment = options, command, environment
         self.pid = pid  # the application's
         self.started = started  # CLOCK_MONOTONIC, ns
         self.wrapper_pid, self.witness_pid = os.getpid(), witness_pid
+        self.segments = segments  # None if nothing is preloaded
         self.affinity = sorted(os.sched_getaffinity(0))
         self.identity = identify(environment)
         self.node = node_key()

@@ -24,6 +24,7 @@ class Options:
     duration: int | None  # ns
     gpus: frozenset[int] | None  # None for all
     gpu_metrics: frozenset[str]
+    mpi: str
     collect: str
 
 
@@ -143,6 +144,13 @@ OPTIONS = (
         _gpu_metrics,
         f"also {', '.join(GPU_METRICS[len(_DEFAULT_GPU_METRICS) :])}, all, none",
         f"all, none, or a list of {', '.join(GPU_METRICS)}",
+    ),
+    Option(
+        "--mpi auto|all|off",
+        "auto",
+        _one_of("auto", "all", "off"),
+        "auto folds short calls above a rate budget",
+        "auto, all or off",
     ),
     Option(
         "--collect stream|files",

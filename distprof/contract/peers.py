@@ -2,9 +2,13 @@
 
 import _socket
 import os
-import sys
+
+
+def credentials(connection: _socket.socket) -> tuple[int, int]:
+    """The other side's pid and uid."""
+    words = memoryview(connection.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, 12)).cast("I")
+    return words[0], words[1]
 
 
 def is_own_user(connection: _socket.socket) -> bool:
-    credentials = connection.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, 12)
-    return int.from_bytes(credentials[4:8], sys.byteorder) == os.geteuid()
+    return credentials(connection)[1] == os.geteuid()

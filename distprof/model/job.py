@@ -5,6 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 from distprof.capture import gpu_series
 from distprof.model.counters import Counter
+from distprof.model.mpi import Mpi
 
 State = Literal["completed", "failed", "killed", "running"]
 
@@ -46,6 +47,7 @@ class Rank:
     peak_rss_bytes: int | None
     counters: list[Counter]
     binding: Binding
+    mpi: Mpi | None  # None if it was not seen
 
     @property
     def has_exited(self) -> bool:
@@ -71,9 +73,10 @@ class Node:
 
 @dataclass
 class Quality:
-    stored: int  # samples
-    lost: int  # samples that were taken, and are not in the capture
+    stored: int  # samples and events
+    lost: int  # samples and calls that were taken, and are not in the capture
     skipped_ticks: int  # samples that were not taken, because a sampler ran late
+    unmatched_messages: int  # sends and receives whose other end cannot be told
     damaged_blocks: int
     profiler_cpu_s: float
     notes: list[str]
@@ -88,6 +91,7 @@ class Job:
     nodes: list[Node]
     ranks: list[Rank]  # those with data, in order
     quality: Quality
+    mpi_mode: str
 
     @property
     def missing_ranks(self) -> list[int]:

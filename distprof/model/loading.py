@@ -9,7 +9,7 @@ from distprof.capture.run_folder import RunFolder
 from distprof.capture.streams import Capture, Stream
 from distprof.contract.errors import UserError
 from distprof.contract.identity import MAX_RANKS
-from distprof.model import clock, counters, gpus
+from distprof.model import clock, counters, gpus, mpi
 from distprof.model.clock import Clock
 from distprof.model.job import Binding, Job, Node, Quality, Rank, State
 
@@ -21,7 +21,7 @@ def load(runs: Sequence[RunFolder], may_be_running: bool = True) -> Job:
     capture = streams.read(path for run in runs for path in run.journals())
     try:
         job = _build(capture, " and ".join(str(run.path) for run in runs))
-    except (KeyError, TypeError, ValueError, OverflowError) as error:
+    except (LookupError, TypeError, ValueError, OverflowError, AttributeError) as error:
         raise UserError(f"{runs[0].path}: the capture has a malformed record ({error!r})") from None
     unfinished = job.missing_ranks or not all(rank.has_exited for rank in job.ranks)
     if may_be_running and unfinished and any(run.is_growing() for run in runs):
@@ -32,6 +32,7 @@ def load(runs: Sequence[RunFolder], may_be_running: bool = True) -> Job:
 def _build(capture: Capture, where: str) -> Job:
     if not any(stream.about["role"] != "aggregator" for stream in capture.streams):
         raise UserError(f"{where}: the capture holds no data")
+    _take_ranks_from_mpi(capture.streams)
     _refuse_to_mix(capture.streams, where)
     by_node = defaultdict(list)
     for stream in capture.streams:
@@ -52,9 +53,33 @@ def _build(capture: Capture, where: str) -> Job:
     size = max(about["size"] or 0, max(stream.about["rank"] for stream in capture.streams) + 1)
     if size > MAX_RANKS:
         raise UserError(f"{where}: the capture claims {size} ranks, and the limit is {MAX_RANKS}")
-    return Job(
-        about["name"], about["launcher"], size, _state(ranks), nodes, ranks, _quality(capture)
-    )
+    mode = next((fact["mode"] for s in capture.streams if (fact := s.fact("mpi_mode"))), "off")
+    quality = _quality(capture, ranks)
+    return Job(about["name"], about["launcher"], size, _state(ranks), nodes, ranks, quality, mode)
+
+
+def _take_ranks_from_mpi(all_streams: list[Stream]) -> None:
+    """MPI's numbering wins over the launcher's variables, if it gives each process its own."""
+    said = {
+        (stream.about["key"], stream.about["rank"]): (fact["rank"], fact["size"])
+        for stream in all_streams
+        if (fact := stream.fact("mpi")) and fact["size"]
+    }
+    sizes = {size for _, size in said.values()}
+    launched = {(s.about["key"], s.about["rank"]) for s in all_streams}
+    if (
+        len(sizes) != 1
+        or sizes == {1}
+        or len({said.get(each, (each[1],))[0] for each in launched}) < len(launched)
+    ):
+        return
+    for stream in all_streams:
+        about = stream.about
+        about["rank"], about["size"] = said.get(
+            (about["key"], about["rank"]), (about["rank"], *sizes)
+        )
+        if about["launcher"] == "local":  # one that we do not know, so each rank made a run
+            about["key"] = "mpi"
 
 
 def _refuse_to_mix(all_streams: list[Stream], where: str) -> None:
@@ -154,6 +179,7 @@ def _rank(own: list[Stream], node: str, node_clock: Clock, binding: Binding) -> 
         peak_rss_bytes=_greatest(ending.get("peak_rss"), readings.get("Peak RSS")),
         counters=series,
         binding=binding,
+        mpi=mpi.assemble(own, node_clock, node_clock.at(ending["time"]) if ending else None),
     )
 
 
@@ -169,15 +195,16 @@ def _state(ranks: list[Rank]) -> State:
     return "completed" if ranks and all(rank.has_exited for rank in ranks) else "killed"
 
 
-def _quality(capture: Capture) -> Quality:
+def _quality(capture: Capture, ranks: list[Rank]) -> Quality:
     own = capture.streams
     wrappers = {s.about["rank"]: fact for s in own if (fact := s.fact("exit"))}
     cpu_ns = sum(fact.get("wrapper_cpu_ns", 0) for fact in wrappers.values())
     cpu_ns += sum(stream.latest.cpu_ns for stream in own)
     notes = [note["text"] for stream in own for note in stream.facts.get("note", [])]
     return Quality(
-        stored=sum(len(table.times) for stream in own for table in stream.tables),
-        lost=capture.lost_rows,
+        stored=sum(stream.stored_rows for stream in own),
+        lost=capture.lost_rows + sum(rank.mpi.lost for rank in ranks if rank.mpi),
+        unmatched_messages=sum(rank.mpi.unnumbered for rank in ranks if rank.mpi),
         skipped_ticks=sum(stream.latest.skipped for stream in own),
         damaged_blocks=capture.damaged_blocks,
         profiler_cpu_s=cpu_ns / 1e9,

@@ -4,6 +4,7 @@ import itertools
 import signal
 from collections.abc import Iterable
 
+from distprof.contract.records import WORLD
 from distprof.model.job import Node, Rank
 
 
@@ -58,6 +59,10 @@ def ending(rank: Rank) -> str:
         names = {number.value: number.name for number in signal.Signals}
         return f"killed by {names.get(rank.signal, f'signal {rank.signal}')}"
     return "ending not seen" if rank.exit_code is None else f"exit code {rank.exit_code}"
+
+
+def communicator(identity: int) -> str:
+    return "MPI_COMM_WORLD" if identity == WORLD else f"{identity:016x}"
 
 
 def clock(node: Node) -> str:

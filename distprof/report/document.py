@@ -4,7 +4,10 @@ import dataclasses
 import json
 from typing import Any
 
+from distprof.contract.records import NOBODY, Role
+from distprof.model import words
 from distprof.model.job import Gpu, Job, Node, Rank
+from distprof.model.mpi import Call, Mpi
 
 SCHEMA = 1
 
@@ -70,4 +73,32 @@ def _rank(rank: Rank) -> dict[str, Any]:
         "peak_rss_bytes": rank.peak_rss_bytes,
         "gpus": rank.binding.gpus,
         "gpus_evidence": rank.binding.evidence,
+        "mpi": _mpi(rank.mpi) if rank.mpi else None,
+    }
+
+
+def _mpi(mpi: Mpi) -> dict[str, Any]:
+    return {
+        "library": mpi.library,
+        "time_s": mpi.time_ns / 1e9,
+        "calls": {
+            name: {"count": total.calls, "time_s": total.time_ns / 1e9, "bytes": total.bytes}
+            for name, total in mpi.totals.items()
+        },
+        "paused_calls": mpi.paused,
+        "threads": [{"tid": thread.tid, **_call(mpi, thread.call)} for thread in mpi.threads],
+    }
+
+
+def _call(mpi: Mpi, call: Call | None) -> dict[str, Any]:
+    if not call:
+        return {}
+    is_message = call.role < Role.COLLECTIVE
+    return {
+        "last_call": mpi.name(call),
+        "is_in_it": call.end is None,
+        "since_ns": call.start,
+        "communicator": words.communicator(call.comm) if call.comm else None,
+        "peer": None if call.peer == NOBODY else call.peer,
+        "tag": call.tag if is_message and call.tag != NOBODY else None,
     }

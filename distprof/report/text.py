@@ -49,6 +49,14 @@ def _overview(job: Job) -> Iterator[str]:
     )
     yield from _endings(job)
     yield from _spread("CPU", job.ranks, _cpu_share, lambda share: f"{share:.0%}")
+    yield from _spread("Time in MPI", job.ranks, _mpi_share, lambda share: f"{share:.0%}")
+    if (
+        job.mpi_mode != "off"
+        and job.launcher != "torchrun"
+        and (unseen := [r.number for r in job.ranks if not r.mpi])
+    ):
+        where = "" if len(unseen) == len(job.ranks) else f" in {words.ranks(unseen)}"
+        yield f"MPI was not seen{where}: the program uses none, or has it linked statically"
     yield from _spread("Peak RSS", job.ranks, lambda rank: rank.peak_rss_bytes, words.size)
     yield from _gpus(job)
     yield from _quality(job)
@@ -72,6 +80,14 @@ def _endings(job: Job) -> Iterator[str]:
 
 def _cpu_share(rank: Rank) -> float | None:
     return None if rank.cpu_s is None else rank.cpu_s * 1e9 / max(1, rank.end - rank.start)
+
+
+def _mpi_share(rank: Rank) -> float | None:
+    return (
+        rank.mpi.threads[0].time_ns / max(1, rank.end - rank.start)
+        if rank.mpi and rank.mpi.threads
+        else None
+    )
 
 
 def _spread(
@@ -108,7 +124,7 @@ def _gpus(job: Job) -> Iterator[str]:
 
 def _quality(job: Job) -> Iterator[str]:
     quality = job.quality
-    parts = [words.count(quality.stored, "sample"), f"{quality.lost:,} lost"]
+    parts = [words.count(quality.stored, "record"), f"{quality.lost:,} lost"]
     if quality.skipped_ticks:
         parts.append(f"{words.count(quality.skipped_ticks, 'tick')} skipped")
     if quality.damaged_blocks:

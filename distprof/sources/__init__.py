@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from distprof.capture.recorder import Recorder
 from distprof.contract.assignment import Assignment
@@ -39,6 +39,16 @@ class Source(Protocol):
 
     def sample(self, now: int) -> None:
         """Add a row for `now` (CLOCK_MONOTONIC, ns). An exception switches the source off."""
+
+
+@runtime_checkable
+class Buffered(Protocol):
+    """A source whose events gather elsewhere, whether or not the sampler ticks."""
+
+    doorbell: int | None  # a descriptor that is readable when `drain` cannot wait
+
+    def drain(self, last: bool) -> None:
+        """Record what has gathered. This is also called before each batch."""
 
 
 def discover(scope: str) -> Iterator[ModuleType]:

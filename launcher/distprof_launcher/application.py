@@ -52,7 +52,9 @@ def become(command: list[str], inheritance: Inheritance) -> int:
 
 
 class Application:
-    def __init__(self, command: list[str], inheritance: Inheritance) -> None:
+    def __init__(
+        self, command: list[str], inheritance: Inheritance, variables: dict[str, str]
+    ) -> None:
         self.command = command
         self.status: int | None = None  # the exit code, or minus the fatal signal
         self.stopped = False
@@ -60,7 +62,7 @@ class Application:
         self.reaped = [0] * usage.FIELDS  # of the application and the orphans that it left
         self.peak_rss = 0
 
-        environment = inheritance.entries_with({PROFILED: "1"})
+        environment = inheritance.entries_with({PROFILED: "1", **variables})
         libc.adopt_orphans()
         wrapper, (failure, child_end) = os.getpid(), os.pipe()
         self.pid = os.fork()

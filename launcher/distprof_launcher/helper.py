@@ -14,12 +14,15 @@ class Helper:
 
     def __init__(self, role: str, assignment: Assignment, *descriptors: int) -> None:
         self.role = role
+        bell = (
+            [assignment.segments.bell] if assignment.segments is not None and role == "rank" else []
+        )
         self.channel, child_end = Channel.pair()
         self.pid = os.fork()
         if self.pid == 0:
             status = 1
             try:
-                _detach(role, child_end.fileno(), *descriptors)
+                _detach(role, child_end.fileno(), *descriptors, *bell)
                 from distprof.commands import record
 
                 getattr(record, role)(assignment, child_end, *descriptors)

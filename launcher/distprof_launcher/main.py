@@ -6,6 +6,7 @@ from distprof.contract import options
 from distprof.contract.errors import UserError, message
 from distprof_launcher import application, libc
 from distprof_launcher.inheritance import Inheritance
+from distprof_launcher.preload import Preload
 from distprof_launcher.signals import Signals
 
 _LAUNCHERS = ("mpirun", "mpiexec", "srun", "orterun", "prterun", "aprun", "jsrun", "torchrun")
@@ -17,7 +18,9 @@ def main(arguments: list[str]) -> int:
         if not _names_a_program(words):
             from distprof import commands
 
-            return commands.main(words)
+            if "TORCHELASTIC_RUN_ID" not in inheritance.environment or commands.claims(words):
+                return commands.main(words)
+            words.insert(0, "--")  # torchrun swallows one that follows the program's name
         chosen, command = options.parse(words, inheritance.environment)
         if application.PROFILED in inheritance.environment:
             return application.become(command, inheritance)
@@ -44,7 +47,8 @@ def _wrap(chosen: options.Options, command: list[str], inheritance: Inheritance)
     application.reserve_standard_descriptors()
     try:
         signals = Signals()
-        app = application.Application(command, inheritance)
+        preload = Preload(chosen, inheritance.environment)
+        app = application.Application(command, inheritance, preload.variables)
     except application.CannotRun as error:
         return error.report()
     except OSError as error:  # out of processes or descriptors
@@ -54,9 +58,10 @@ def _wrap(chosen: options.Options, command: list[str], inheritance: Inheritance)
     try:
         from distprof_launcher.wrapper import Wrapper
 
-        Wrapper(app, signals, chosen, inheritance).run()
+        Wrapper(app, signals, preload, chosen, inheritance).run()
     except Exception as error:  # noqa: BLE001 - no fault of ours may end the application
         application.say(message(f"profiling stopped: {error!r}"))
+        preload.stop_listening()
         while app.status is None:
             signals.forward_pending(app)
             app.reap()

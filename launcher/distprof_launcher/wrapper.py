@@ -14,6 +14,7 @@ from distprof_launcher import election
 from distprof_launcher.application import Application, say
 from distprof_launcher.helper import Helper
 from distprof_launcher.inheritance import Inheritance
+from distprof_launcher.preload import Preload
 from distprof_launcher.signals import Signals
 
 TYPE_CHECKING = False
@@ -29,12 +30,23 @@ _AGGREGATOR_EXIT_S = 0.2
 
 class Wrapper:
     def __init__(
-        self, app: Application, signals: Signals, options: Options, inheritance: Inheritance
+        self,
+        app: Application,
+        signals: Signals,
+        preload: Preload,
+        options: Options,
+        inheritance: Inheritance,
     ) -> None:
-        self._app, self._signals = app, signals
+        self._app, self._signals, self._preload = app, signals, preload
         environment = inheritance.environment
         self._assignment = Assignment(
-            options, app.command, environment, app.pid, app.started, signals.witness_pid
+            options,
+            app.command,
+            environment,
+            app.pid,
+            app.started,
+            signals.witness_pid,
+            preload.segments,
         )
         self._helpers: dict[int, Helper] = {}  # by pid, until reaped
         self._starts: dict[str, int] = {}
@@ -45,6 +57,8 @@ class Wrapper:
         self._poll = select.poll()
         self._handlers: dict[int, Callable[[], object]] = {}
         self._watch(signals.descriptor, self._on_signal)
+        if preload.segments is not None:
+            self._watch(preload.fileno(), preload.receive)
         _let_go(inheritance)
 
     def run(self) -> None:
@@ -78,7 +92,7 @@ class Wrapper:
 
     @property
     def _clean(self) -> bool:
-        return self._app.status == 0
+        return self._app.status == 0 and not self._preload.left_mpi_open()
 
     @property
     def _wants_gpus(self) -> bool:
@@ -101,6 +115,7 @@ class Wrapper:
         for field, amount in enumerate(app.reaped):
             self._assignment.reaped[field] = amount
         if was_running and app.status is not None:
+            self._preload.receive()
             self._tell_sampler(channel.EXITED, (self._exit_fact(app.status), self._clean))
         for pid, status in ended.items():
             if helper := self._helpers.pop(pid, None):
@@ -162,6 +177,8 @@ class Wrapper:
         # A helper that failed by itself has said why, and would fail again.
         if status < 0 and helper.role in ("rank", "aggregator") and self._may_start(helper.role):
             self._start(helper.role)
+        elif helper.role == "rank":
+            self._preload.stop_listening()
 
     def _lease(self, role: str) -> None:
         rank = self._assignment

@@ -16,7 +16,7 @@ def test_busy_power_memory_and_energy_agree_with_the_driver(shell):
     query = "--query-gpu=timestamp,utilization.gpu,power.draw.instant,memory.used"
     with (shell.folder / "smi.csv").open("w") as log:
         smi = shell.start(
-            "nvidia-smi", "-i0", query, "--format=csv,noheader,nounits", "-lms", 100, stdout=log
+            "nvidia-smi", "--id=0", query, "--format=csv,noheader,nounits", "-lms", 100, stdout=log
         )
     pynvml.nvmlInit()
     handle, meter, ended = pynvml.nvmlDeviceGetHandleByIndex(0), [], threading.Event()

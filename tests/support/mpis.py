@@ -39,6 +39,22 @@ class Mpi:
             words += ["-H" if self.launcher == "openmpi" else "-hosts", hosts]
         return [*words, "-n", str(ranks)]
 
+    def compiler(self, name):
+        return self.mpicc.replace("mpicc", name)
+
+    def for_mpi4py(self, folder):
+        """The variables that have mpi4py's wheel load this MPI."""
+        if os.path.isabs(self.mpicc):
+            libraries = Path(self.mpicc).parents[1] / "lib"
+            return [
+                f"MPI4PY_LIBMPI={next(libraries.glob('libmpi.so.[14]?'))}",
+                f"LD_LIBRARY_PATH={libraries}",
+            ]
+        if self.launcher == "openmpi":
+            return ["MPI4PY_LIBMPI=libmpi.so.40"]
+        (folder / "libmpi.so.12").symlink_to(next(Path("/usr/lib").glob("*/libmpich.so.12")))
+        return ["MPI4PY_LIBMPI=libmpich.so.12", f"LD_LIBRARY_PATH={folder}"]
+
     def build(self, source, *flags, compiler=None):
         """Compile once, also when several test processes ask at the same time."""
         source, compiler = Path(source), compiler or self.mpicc

@@ -12,10 +12,11 @@ from contextlib import suppress
 import psutil
 
 from distprof.capture.run_folder import RunFolder
+from distprof.contract.errors import UserError
 from distprof.model.loading import load
 from tests.support import PROGRAMS, RIGS, environment, needs
 
-PATIENCE_S = 120
+PATIENCE_S = int(os.environ.get("PATIENCE_S", 120))
 
 
 def until(condition):
@@ -101,6 +102,13 @@ class Shell:
 
     def job(self):
         return load([self.only_run], may_be_running=False)
+
+    def holds(self, condition):
+        """Of the job as far as it has been recorded, which may be not at all."""
+        try:
+            return condition(self.job())
+        except (UserError, ValueError, LookupError, AttributeError):
+            return False
 
     def script(self, name, text):
         path = self.folder / name

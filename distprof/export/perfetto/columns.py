@@ -4,9 +4,10 @@ Varints may be padded, so messages of one shape can all have one length. Then ea
 sits at a fixed offset, and a whole column is written at once:
 
     shape = message(1, varint(8, times), constant(10, 1))
-    data = render(shape, len(times))
+    chunks = render(shape, len(times), 1 << 20)
 """
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -51,7 +52,9 @@ def varint(field: int, column: NDArray[np.integer[Any]]) -> Shape:
     """For values from 0 to 2**63 - 1. The largest decides the width."""
     if column.min() < 0:
         raise ValueError(f"field {field} cannot be negative")
-    width = len(_encode(int(column.max())))
+    if column[0] == (greatest := int(column.max())) == column[-1] == column.min():
+        return constant(field, greatest)
+    width = len(_encode(greatest))
     padded = Piece(b"\x80" * (width - 1) + b"\0", column, is_varint=True)
     return [Piece(_encode(field << 3 | _VARINT)), padded]
 
@@ -69,18 +72,25 @@ def width(shape: Shape) -> int:
     return sum(len(piece.template) for piece in shape)
 
 
-def render(shape: Shape, count: int) -> memoryview:
+def render(shape: Shape, count: int, chunk_bytes: int) -> Iterator[memoryview]:
     """For shapes of eight bytes or more, since columns are written that many at a time."""
     template = b"".join(piece.template for piece in shape)
+    step = max(1, chunk_bytes // len(template))
+    for first in range(0, count, step):
+        yield _render(shape, template, slice(first, min(count, first + step)))
+
+
+def _render(shape: Shape, template: bytes, rows: slice) -> memoryview:
+    count = rows.stop - rows.start
     buffer = bytearray(template) * (count + 1)
     offset = 0
     for piece in shape:
         if piece.column is not None:
             cells: NDArray[np.uint64] = np.ndarray(count, "<u8", buffer, offset, len(template))
             if not piece.is_varint:
-                cells[:] = piece.column.view(np.uint64)
+                cells[:] = piece.column[rows].view(np.uint64)
             else:
-                values = piece.column.astype(np.uint64)
+                values = piece.column[rows].astype(np.uint64)
                 if len(piece.template) == 9:
                     np.ndarray(count, "u1", buffer, offset + 8, len(template))[:] = values >> 56
                     values &= np.uint64((1 << 56) - 1)

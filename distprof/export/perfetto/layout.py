@@ -7,12 +7,14 @@ from pathlib import Path
 from distprof import __version__
 from distprof.capture import gpu_series
 from distprof.capture.series import DETAILS
+from distprof.export.perfetto import mpi
 from distprof.export.perfetto.encoder import TraceWriter, Track
-from distprof.model import words
+from distprof.model import timeline, words
 from distprof.model.counters import Counter
 from distprof.model.job import Gpu, Job, Node, Rank
 
-_LEADING = ("CPU", "Memory", "RSS", "Network In", "Network Out")
+_Lanes = dict[int, Track]  # by the identity of an MPI thread
+_LEADING = ("% in MPI", "CPU", "Memory", "RSS", "Network In", "Network Out")
 
 
 def write(job: Job, path: Path) -> None:
@@ -38,12 +40,15 @@ def _job(trace: TraceWriter, job: Job) -> None:
     if job.missing_ranks:
         title += f", no data from {words.ranks(job.missing_ranks)}"
     trace.slice(trace.track("Run", root), title, job.start, job.end, about)
+    lanes: _Lanes = {}
     for node in job.nodes:
-        _node(trace, trace.track(node.name, root), node)
+        _node(trace, trace.track(node.name, root), node, lanes)
+    calls = timeline.build(job)
+    mpi.write(trace, calls, [lanes[id(thread)] for _, thread in calls.lanes])
     trace.finish()
 
 
-def _node(trace: TraceWriter, group: Track, node: Node) -> None:
+def _node(trace: TraceWriter, group: Track, node: Node, lanes: _Lanes) -> None:
     about: dict[str, object] = {"hostname": node.name, **node.info}
     about["numa_cpus"] = "; ".join(node.info.get("numa_cpus", [])) or None
     about["clock"] = words.clock(node)
@@ -61,7 +66,7 @@ def _node(trace: TraceWriter, group: Track, node: Node) -> None:
         if gpu.counters:
             _gpu(trace, trace.track(gpu_series.group(gpu.index), group), gpu, node)
     for rank in node.ranks:
-        _rank(trace, trace.track(f"rank {rank.number}", group), rank)
+        _rank(trace, trace.track(f"rank {rank.number}", group), rank, lanes)
 
 
 def _gpu(trace: TraceWriter, group: Track, gpu: Gpu, node: Node) -> None:
@@ -75,7 +80,7 @@ def _gpu(trace: TraceWriter, group: Track, gpu: Gpu, node: Node) -> None:
         trace.counter(name, group, counter.unit, counter.times, counter.values, scale)
 
 
-def _rank(trace: TraceWriter, group: Track, rank: Rank) -> None:
+def _rank(trace: TraceWriter, group: Track, rank: Rank, lanes: _Lanes) -> None:
     about: dict[str, object] = {
         "rank": rank.number,
         "local_rank": rank.local_rank,
@@ -83,6 +88,7 @@ def _rank(trace: TraceWriter, group: Track, rank: Rank) -> None:
         "command": shlex.join(rank.command),
         "affinity": words.ranges(rank.affinity),
         "gpus": ", ".join(rank.binding.gpus) or None,
+        "mpi": rank.mpi.library if rank.mpi else None,
         "ending": words.ending(rank),
         "exit_code": rank.exit_code,
         "signal": rank.signal,
@@ -94,6 +100,8 @@ def _rank(trace: TraceWriter, group: Track, rank: Rank) -> None:
     if rank.exit_code != 0:
         title += f" ({words.ending(rank)})"
     trace.slice(trace.track("Process", group), title, rank.start, rank.end, about)
+    for number, thread in enumerate(rank.mpi.threads if rank.mpi else ()):
+        lanes[id(thread)] = trace.track(f"MPI thread {thread.tid}" if number else "MPI", group)
     _counters(trace, group, rank.counters, "rank")
 
 

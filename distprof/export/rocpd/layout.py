@@ -1,13 +1,15 @@
 """A job as rocpd rows. Each node has one more process, distprof, which owns its agents."""
 
+import re
 import shlex
 import sqlite3
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from distprof.contract.host import digest
-from distprof.export.rocpd import names
+from distprof.export.rocpd import mpi, names
 from distprof.export.rocpd.database import Database
+from distprof.model import timeline
 from distprof.model.counters import Counter
 from distprof.model.job import Gpu, Job, Node, Rank
 
@@ -23,14 +25,16 @@ class Owner(NamedTuple):
 def write(job: Job, path: Path) -> None:
     try:
         database = Database(path, f"{job.id} {job.start}")
-        for node in job.nodes:
-            _node(database, job, node)
+        owners = {rank: owner for node in job.nodes for rank, owner in _node(database, job, node)}
+        calls = timeline.build(job)
+        lanes = [_thread(database, owners[rank.number], rank, t.tid) for rank, t in calls.lanes]
+        mpi.write(database, calls, lanes)
         database.close()
     except sqlite3.OperationalError as error:  # a full disk, for one
         raise OSError(0, str(error)) from None
 
 
-def _node(database: Database, job: Job, node: Node) -> None:
+def _node(database: Database, job: Job, node: Node) -> list[tuple[int, Owner]]:
     system, _, release = node.info.get("kernel", "").partition(" ")
     identity = digest(job.id, node.name)
     nid = database.add(
@@ -49,8 +53,7 @@ def _node(database: Database, job: Job, node: Node) -> None:
         _host_series(database, sampler, host, "node", counter)
     for gpu in node.gpus:
         _gpu(database, sampler, len(cpus), gpu)
-    for rank in node.ranks:
-        _rank(database, nid, host, rank)
+    return [(rank.number, _rank(database, nid, host, rank)) for rank in node.ranks]
 
 
 def _process(
@@ -86,7 +89,7 @@ def _gpu(database: Database, owner: Owner, first: int, gpu: Gpu) -> None:
         _series(database, owner, agent, "GPU", names.of_gpu(name), counter)
 
 
-def _rank(database: Database, nid: int, host: int | None, rank: Rank) -> None:
+def _rank(database: Database, nid: int, host: int | None, rank: Rank) -> Owner:
     about = {"rank": rank.number, "gpus": rank.binding.gpus}
     command = shlex.join(rank.command)
     owner = _process(
@@ -94,12 +97,19 @@ def _rank(database: Database, nid: int, host: int | None, rank: Rank) -> None:
     )
     for counter in rank.counters:
         _host_series(database, owner, host, "process", counter)
+    return owner
+
+
+def _thread(database: Database, main: Owner, rank: Rank, tid: int) -> tuple[int, int, int]:
+    if tid == rank.pid:
+        return main
+    return main._replace(tid=database.add("info_thread", nid=main.nid, pid=main.pid, tid=tid))
 
 
 def _host_series(
     database: Database, owner: Owner, agent: int | None, scope: str, counter: Counter
 ) -> None:
-    name = "_".join([scope, *counter.name.lower().replace("/", "").replace("-", " ").split()])
+    name = "_".join([scope, *re.findall(r"\w+", counter.name.lower().replace("/", ""))])
     _series(database, owner, agent, "CPU", names.Pmc(name, counter.name, counter.unit), counter)
 
 

@@ -1,0 +1,169 @@
+"""The MPI functions that distprof traces. The C wrappers are generated from this table.
+
+A signature names the part that each argument plays, with `.` for one that is only passed on.
+A `+` after a name adds the large-count variant, which is recorded under the plain name.
+A capture lists the names that it uses, so their order is free to change.
+"""
+
+from typing import NamedTuple
+
+
+class Function(NamedTuple):
+    name: str
+    kind: str  # which code in preload/calls.c handles it
+    arguments: tuple[str, ...]
+    has_large_count: bool
+
+
+_SEND = ". count type dest tag comm"
+_RECEIVE = ". . . source source_tag comm"
+_EXCHANGE = ". count type dest tag . other_count other_type source source_tag comm"
+_REPLACE = ". count type dest tag source source_tag comm"
+_TRANSFER = ". count type target . . ."
+
+# `count` and `type` describe this rank's own share, unless `buffer` is MPI_IN_PLACE.
+_ONE_SHARE = {
+    "Barrier": "comm",
+    "Bcast+": ". count type root comm",
+    "Reduce+": ". . count type . root comm",
+    "Allreduce+ Scan+ Exscan+": ". . count type . comm",
+    "Gather+": "buffer count type . other_count other_type root comm",
+    "Gatherv+": "buffer count type . other_counts . other_type root comm",
+    "Scatter+": ". other_count other_type buffer count type root comm",
+    "Scatterv+": ". other_counts . other_type buffer count type root comm",
+    "Allgather+ Neighbor_allgather+": "buffer count type . other_count other_type comm",
+    "Allgatherv+ Neighbor_allgatherv+": "buffer count type . other_counts . other_type comm",
+}
+_SHARE_FOR_EACH_PEER = {
+    "Alltoall+ Neighbor_alltoall+": "buffer count type . other_count other_type comm",
+    "Alltoallv+ Neighbor_alltoallv+": "buffer counts . type . other_counts . other_type comm",
+    "Alltoallw+ Neighbor_alltoallw+": "buffer counts . types . other_counts . other_types comm",
+}
+_SHARE_FOR_EACH_MEMBER = {
+    "Reduce_scatter+": ". . counts type . comm",
+    "Reduce_scatter_block+": ". . count type . comm",
+}
+
+
+def _with_nonblocking(blocking: dict[str, str]) -> dict[str, str]:
+    return blocking | {
+        " ".join(f"I{name.lower()}" for name in names.split()): f"{signature} request"
+        for names, signature in blocking.items()
+    }
+
+
+_BY_KIND = {
+    "init": {"Init": ". .", "Init_thread": ". . . ."},
+    "finalize": {"Finalize": ""},
+    "pcontrol": {"Pcontrol": "level . . ."},
+    "message": {
+        "Send+ Bsend+ Ssend+ Rsend+": _SEND,
+        "Isend+ Ibsend+ Issend+ Irsend+": f"{_SEND} request",
+        "Recv+": f"{_RECEIVE} status",
+        "Irecv+": f"{_RECEIVE} request",
+        "Sendrecv+": f"{_EXCHANGE} status",
+        "Isendrecv+": f"{_EXCHANGE} request",
+        "Sendrecv_replace+": f"{_REPLACE} status",
+        "Isendrecv_replace+": f"{_REPLACE} request",
+    },
+    "persistent": {
+        "Send_init+ Bsend_init+ Ssend_init+ Rsend_init+": f"{_SEND} request",
+        "Recv_init+": f"{_RECEIVE} request",
+    },
+    "start": {"Start": "requests", "Startall": "length requests"},
+    "probe": {
+        "Probe": "source source_tag comm status",
+        "Iprobe": "source source_tag comm flag status",
+        "Mprobe": "source source_tag comm matched status",
+        "Improbe": "source source_tag comm flag matched status",
+    },
+    "matched": {"Mrecv+": ". . . requests status", "Imrecv+": ". . . requests request"},
+    "completion": {
+        "Wait": "requests status",
+        "Waitall": "length requests statuses",
+        "Waitany": "length requests index status",
+        "Waitsome Testsome": "length requests done indices statuses",
+        "Test": "requests flag status",
+        "Testall": "length requests flag statuses",
+        "Testany": "length requests index flag status",
+    },
+    "cancel": {"Cancel": "requests"},
+    "request_free": {"Request_free": "requests"},
+    "collective": _with_nonblocking(_ONE_SHARE)
+    | {
+        "Win_fence": ". comm",
+        "File_sync": "file",
+        "File_set_size File_preallocate": "file .",
+        "File_set_view": "file . . . . .",
+        "File_read_all+ File_write_all+": "file . count type .",
+        "File_read_ordered+ File_write_ordered+": "file . count type .",
+        "File_read_at_all+ File_write_at_all+": "file . . count type .",
+        "File_iread_all+ File_iwrite_all+": "file . count type request",
+        "File_iread_at_all+ File_iwrite_at_all+": "file . . count type request",
+    },
+    "to_each_peer": _with_nonblocking(_SHARE_FOR_EACH_PEER),
+    "to_each_member": _with_nonblocking(_SHARE_FOR_EACH_MEMBER),
+    "copy": {
+        "Comm_dup": "comm new",
+        "Comm_dup_with_info": "comm . new",
+        "Comm_idup": "comm new request",
+        "Comm_idup_with_info": "comm . new request",
+        "Win_create+": ". . . . comm new",
+        "Win_allocate+ Win_allocate_shared+": ". . . comm . new",
+        "Win_create_dynamic": ". comm new",
+        "File_open": "comm . . . new_file",
+    },
+    "derive": {
+        "Comm_split": "comm . . new",
+        "Comm_split_type": "comm . . . new",
+        "Comm_create Intercomm_merge": "comm . new",
+    },
+    "derive_cart": {"Cart_create": "comm . . . . new", "Cart_sub": "comm . new"},
+    "derive_graph": {"Graph_create": "comm . . . . new"},
+    "derive_dist_graph": {
+        "Dist_graph_create": "comm . . . . . . . new",
+        "Dist_graph_create_adjacent": "comm . . . . . . . . new",
+    },
+    "gather_members": {
+        "Comm_create_group": ". . tag new",
+        "Comm_create_from_group": ". . . . new",
+        "Intercomm_create": ". . . . tag new",
+    },
+    "free": {"Comm_free Comm_disconnect Win_free": "old", "File_close": "old_file"},
+    "plain": {
+        "Abort": "comm .",
+        "Put+ Get+": f"{_TRANSFER} comm",
+        "Rput+ Rget+": f"{_TRANSFER} comm .",
+        "Accumulate+": f"{_TRANSFER} . comm",
+        "Raccumulate+": f"{_TRANSFER} . comm .",
+        "Get_accumulate+": ". . . . count type target . . . . comm",
+        "Rget_accumulate+": ". . . . count type target . . . . comm .",
+        "Fetch_and_op": ". . type target . . comm",
+        "Compare_and_swap": ". . . type target . comm",
+        "Win_lock": ". target . comm",
+        "Win_unlock Win_flush Win_flush_local": "target comm",
+        "Win_lock_all": ". comm",
+        "Win_test": "comm flag",
+        "Win_unlock_all Win_flush_all Win_flush_local_all Win_sync": "comm",
+        "Win_post Win_start": ". . comm",
+        "Win_complete Win_wait": "comm",
+        "File_delete": ". .",
+        "File_seek File_seek_shared": "file . .",
+        "File_read+ File_write+ File_iread+ File_iwrite+": "file . count type .",
+        "File_read_shared+ File_write_shared+": "file . count type .",
+        "File_iread_shared+ File_iwrite_shared+": "file . count type .",
+        "File_read_at+ File_write_at+ File_iread_at+ File_iwrite_at+": "file . . count type .",
+        "File_read_all_begin+ File_write_all_begin+": "file . count type",
+        "File_read_ordered_begin+ File_write_ordered_begin+": "file . count type",
+        "File_read_at_all_begin+ File_write_at_all_begin+": "file . . count type",
+        "File_read_all_end File_write_all_end File_read_at_all_end": "file . .",
+        "File_write_at_all_end File_read_ordered_end File_write_ordered_end": "file . .",
+    },
+}
+
+FUNCTIONS = [
+    Function(f"MPI_{name.rstrip('+')}", kind, tuple(signature.split()), name.endswith("+"))
+    for kind, signatures in _BY_KIND.items()
+    for names, signature in signatures.items()
+    for name in names.split()
+]

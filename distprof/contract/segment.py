@@ -1,0 +1,85 @@
+"""The shared memory of the preloaded library. Its C structs are generated from these.
+
+Times are in ticks of the clock that `uses_counter` names.
+"""
+
+from ctypes import Structure, c_char, c_int32, c_int64, c_uint16, c_uint32, c_void_p
+from typing import Any
+
+from distprof.contract.mpi_functions import FUNCTIONS
+
+RING_RECORDS = 1 << 15
+MAX_RINGS, MAX_THREADS = 64, 1024  # threads without a ring still have exact totals
+MAX_PEERS, MAX_COMMUNICATORS = 1 << 18, 1 << 13
+VISIBLE_MESSAGES = 1 << 10  # further ones lie in the application's own memory
+
+
+def _fields(*groups: tuple[Any, str]) -> list[tuple[str, Any]]:
+    return [(name, kind) for kind, names in groups for name in names.split()]
+
+
+class Record(Structure):
+    _fields_ = _fields(
+        (c_int64, "start end comm bytes"),
+        (c_int32, "peer tag"),
+        (c_uint32, "number"),  # from 1, among its like on the communicator; 0 if not known
+        (c_uint16, "function role"),
+    )
+
+
+class Total(Structure):
+    _fields_ = _fields((c_int64, "count ticks bytes"))
+
+
+class Peer(Structure):
+    _fields_ = _fields((c_int64, "sent sent_bytes received received_bytes"))
+
+
+class Thread(Structure):
+    _fields_ = _fields(
+        (c_int64, "tail"),  # the sampler's, so it has a cache line to itself
+        (c_int64 * 15, "padding"),
+        (c_int64, "head tid busy lost paused unnumbered"),
+        (Record, "call fold"),  # the call that it is in (end is 0) or was in last; the open fold
+        (Total * len(FUNCTIONS), "totals"),
+    )
+
+
+class Communicator(Structure):
+    """Also a window or file, which acts as a copy of the communicator that made it."""
+
+    _fields_ = _fields(
+        (c_int64, "id handle"),
+        (c_int32, "references rank size peers is_inter neighbours"),
+        (c_uint32, "collectives deferrals is_spoilt"),
+        (c_void_p, "members next oldest_deferred newest_deferred"),
+    )
+
+
+class Message(Structure):
+    """A send, receive or collective that has been posted and has not completed."""
+
+    _fields_ = _fields(
+        (c_int64, "comm bytes handle posted remembered"),
+        (c_int32, "peer tag wanted_peer wanted_tag"),
+        (c_uint32, "number clashes"),
+        (c_uint16, "function role is_active is_persistent is_deferred is_resolved"),
+        (c_void_p, "communicator channel next older newer"),
+    )
+
+
+class Segment(Structure):
+    _fields_ = _fields(
+        (c_int64, "state"),  # first, for the wrapper, which reads only this
+        (c_int64, "is_known_mpi rank size uses_counter first_tick first_ns"),
+        (c_int64, "initialised finalising is_crowded"),
+        (c_int64, "threads_used communicators_used messages_used"),
+        # From the sampler: the budget, as ticks for each call, or 0; and two switches.
+        (c_int64, "interval is_outside_window is_unread"),
+        (c_char * 128, "library"),
+        (Thread * MAX_THREADS, "threads"),
+        (Communicator * MAX_COMMUNICATORS, "communicators"),
+        (Message * VISIBLE_MESSAGES, "messages"),
+        (Peer * MAX_PEERS, "peers"),
+        (Record * RING_RECORDS * MAX_RINGS, "rings"),
+    )

@@ -1,0 +1,1 @@
+"""The product's C, and what builds it."""

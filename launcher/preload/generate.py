@@ -1,0 +1,76 @@
+"""Writes the C that follows from the Python tables: shared structs, and a wrapper per function."""
+
+import ctypes
+from collections.abc import Iterator
+from typing import Any
+
+from distprof.contract import preload, records, segment
+from distprof.contract.mpi_functions import FUNCTIONS, Function
+
+VERSION_SCRIPT = "DISTPROF { global: MPI_*; PMPI_*; local: wrapped_*; };\n"
+_SCALARS: dict[Any, str] = {
+    ctypes.c_char: "char",
+    ctypes.c_void_p: "void *",
+    **{getattr(ctypes, f"c_{t}"): f"{t}_t" for t in ("int32", "int64", "uint16", "uint32")},
+}
+
+
+def layout() -> Iterator[str]:
+    for module in (preload, records, segment):
+        for name, value in vars(module).items():
+            if name.isupper() and not name.startswith("_") and isinstance(value, int | str):
+                yield f"#define {name} {repr(value).replace(chr(39), chr(34))}"
+    yield _enum("role", (f"ROLE_{role.name} = {role.value}" for role in records.Role))
+    for value in vars(segment).values():
+        if isinstance(value, type) and hasattr(value, "_fields_"):
+            name = f"struct {value.__name__.lower()}"
+            yield f"{name} {{ {' '.join(_member(*field) for field in value._fields_)} }};"
+            yield f'_Static_assert(sizeof({name}) == {ctypes.sizeof(value)}, "as in Python");'
+
+    parts = sorted({part for function in FUNCTIONS for part in function.arguments} - {"."})
+    yield _enum("argument", (f"ARG_{part}" for part in parts))
+    yield _enum("kind", iter(dict.fromkeys(f"KIND_{function.kind}" for function in FUNCTIONS)))
+    yield f"struct function {{ uint8_t index, kind, is_among_neighbours, at[{len(parts)}]; }};"
+    yield "static const struct function functions[] = {"
+    for index, (name, kind, arguments, _) in enumerate(FUNCTIONS):
+        places = [f"[ARG_{part}] = {n}" for n, part in enumerate(arguments, 1) if part != "."]
+        yield f"{{{index}, KIND_{kind}, {int('eighbor' in name)}, {{{', '.join(places) or 0}}}}},"
+    yield "};"
+
+
+def wrappers() -> Iterator[str]:
+    for index, function in enumerate(FUNCTIONS):
+        yield from _wrapper(index, function)
+
+
+def _wrapper(index: int, function: Function) -> Iterator[str]:
+    """One body serves the MPI_ and PMPI_ names. Fortran bindings call the second."""
+    numbers = range(1, max(1, len(function.arguments)) + 1)
+    parameters = ", ".join(f"word a{n}" for n in numbers)
+    given = ", ".join(f"a{n}" for n in numbers)
+    yield f"""
+static NOINLINE int traced_{function.name}({parameters}, mpi_function real, bool is_large) {{
+    struct call call;
+    word a[] = {{0, {given}}};
+    if (!enter(&call, &functions[{index}], a, is_large)) return real({given});
+    return leave(&call, real({", ".join(f"a[{n}]" for n in numbers)}));
+}}"""
+    for suffix in ("", "_c")[: 1 + function.has_large_count]:
+        for name in (f"{function.name}{suffix}", f"P{function.name}{suffix}"):
+            yield f"""
+EXPORT int wrapped_{name}({parameters}) {{
+    static mpi_function real;
+    mpi_function found = real ? real : resolve(&real, "{name}");
+    return traced_{function.name}({given}, found, {int(bool(suffix))});
+}}
+__asm__(".symver wrapped_{name}, {name}@DISTPROF");"""
+
+
+def _enum(name: str, members: Iterator[str]) -> str:
+    return f"enum {name} {{ {', '.join(members)} }};"
+
+
+def _member(name: str, kind: Any) -> str:
+    while issubclass(kind, ctypes.Array):
+        name, kind = f"{name}[{kind._length_}]", kind._type_
+    return f"{_SCALARS.get(kind) or f'struct {kind.__name__.lower()}'} {name};"

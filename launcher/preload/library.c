@@ -1,0 +1,53 @@
+// The preloaded library: it timestamps and counts MPI calls into shared memory.
+//
+// It includes no mpi.h. Every MPI argument is an integer or a pointer, so each is passed on as a
+// machine word. This is one translation unit, so that the path of a call is inlined.
+
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <errno.h>
+#include <link.h>
+#include <pthread.h>
+#include <sched.h>
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+
+// Before glibc 2.34 these are in libraries that MPI loads, and that other programs may lack.
+#pragma weak dlerror
+#pragma weak dlopen
+#pragma weak dlclose
+#pragma weak dlsym
+#pragma weak pthread_key_create
+#pragma weak pthread_setspecific
+
+#define EXPORT __attribute__((visibility("default")))
+#define RARE __attribute__((cold, noinline))
+#define NOINLINE __attribute__((noinline))
+#define HOT inline __attribute__((always_inline))
+#define unlikely(condition) __builtin_expect(!!(condition), 0)
+
+typedef intptr_t word;
+typedef int (*mpi_function)(word, ...);
+
+#include "layout.h" // generated
+
+#include "handover.c"
+#include "symbols.c"
+
+#include "ring.c"
+
+#include "abi.c"
+
+#include "communicators.c"
+
+#include "messages.c"
+
+#include "calls.c"
+
+#include "wrappers.h" // generated
+
+// AddressSanitizer would refuse to start behind any preloaded library.
+EXPORT const char *__asan_default_options(void) { return "verify_asan_link_order=0"; }
