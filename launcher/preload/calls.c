@@ -16,8 +16,9 @@ struct call {
     word handles; // a copy of its requests, which MPI overwrites
     int64_t length, as_of, parts;
     bool is_large, is_kept;
-    word status[4];
 };
+
+typedef word any_status[4];
 
 #define HAS(name) (call->function->at[ARG_##name] != 0)
 #define ARG(name) call->arguments[call->function->at[ARG_##name]]
@@ -136,21 +137,22 @@ static RARE void start_tracing(void) {
     segment->is_known_mpi = abi.family != UNKNOWN, segment->state = STARTING;
 }
 
-// False for a call that is only to be passed on.
-static NOINLINE bool enter(struct call *call, const struct function *function, word *arguments,
-                      bool is_large) {
+// False for a call that is only to be passed on. `status` is room on the wrapper's stack.
+static HOT bool enter(struct call *call, const struct function *function, word *arguments,
+                      bool is_large, any_status status) {
     if (function->kind == KIND_init) start_tracing();
     struct local *t = self;
     if (unlikely(!abi.family) || (unlikely(!t) && !(t = adopt_thread()))) return false;
     // MPI calls itself, and so do its Fortran bindings. Unlike a flag, this survives a longjmp.
-    if ((void *)call < t->frame) return false;
-    t->frame = call;
+    if ((void *)status < t->frame) return false;
+    t->frame = status;
     call->thread = t, call->function = function, call->arguments = arguments;
     call->is_large = is_large, call->parts = 0, call->communicator = NULL;
+    call->send = call->receive = NULL, call->handles = call->length = call->as_of = 0;
     struct record *record = call->record = &t->shared->call;
     record->function = function->index;
     clear(record);
-    if (HAS(status) && ARG(status) == abi.ignored_status) ARG(status) = (word)call->status;
+    if (HAS(status) && ARG(status) == abi.ignored_status) ARG(status) = (word)status;
 
     lock();
     if (HAS(comm) || HAS(file)) {
@@ -164,7 +166,7 @@ static NOINLINE bool enter(struct call *call, const struct function *function, w
     return true;
 }
 
-static NOINLINE int leave(struct call *call, int result) {
+static HOT int leave(struct call *call, int result) {
     struct local *t = call->thread;
     struct record *record = call->record;
     int64_t end = ticks(), duration = end - record->start;
@@ -195,3 +197,12 @@ static NOINLINE int leave(struct call *call, int result) {
     t->frame = NULL;
     return result;
 }
+
+// The most frequent functions inline the two above, so that their table lookups fold away.
+// All others share these.
+static NOINLINE bool shared_enter(struct call *call, const struct function *function,
+                                  word *arguments, bool is_large, any_status status) {
+    return enter(call, function, arguments, is_large, status);
+}
+
+static NOINLINE int shared_leave(struct call *call, int result) { return leave(call, result); }

@@ -8,6 +8,7 @@ from distprof.contract import preload, records, segment
 from distprof.contract.mpi_functions import FUNCTIONS, Function
 
 VERSION_SCRIPT = "DISTPROF { global: MPI_*; PMPI_*; local: wrapped_*; };\n"
+_FREQUENT = ("Send", "Recv", "Isend", "Irecv", "Wait", "Waitall", "Test", "Iprobe", "Allreduce")
 _SCALARS: dict[Any, str] = {
     ctypes.c_char: "char",
     ctypes.c_void_p: "void *",
@@ -47,13 +48,15 @@ def _wrapper(index: int, function: Function) -> Iterator[str]:
     """One body serves the MPI_ and PMPI_ names. Fortran bindings call the second."""
     numbers = range(1, max(1, len(function.arguments)) + 1)
     parameters = ", ".join(f"word a{n}" for n in numbers)
+    how = "" if function.name[4:] in _FREQUENT else "shared_"
     given = ", ".join(f"a{n}" for n in numbers)
     yield f"""
 static NOINLINE int traced_{function.name}({parameters}, mpi_function real, bool is_large) {{
     struct call call;
+    any_status status;
     word a[] = {{0, {given}}};
-    if (!enter(&call, &functions[{index}], a, is_large)) return real({given});
-    return leave(&call, real({", ".join(f"a[{n}]" for n in numbers)}));
+    if (!{how}enter(&call, &functions[{index}], a, is_large, status)) return real({given});
+    return {how}leave(&call, real({", ".join(f"a[{n}]" for n in numbers)}));
 }}"""
     for suffix in ("", "_c")[: 1 + function.has_large_count]:
         for name in (f"{function.name}{suffix}", f"P{function.name}{suffix}"):

@@ -108,7 +108,7 @@ static HOT void after_start(struct call *call, bool succeeded) {
 static HOT void before_requests(struct call *call) {
     int64_t length = call->length = number_of_requests(call);
     bool lacks_statuses = HAS(statuses) && ARG(statuses) == abi.ignored_status;
-    size_t room = lacks_statuses ? length * sizeof call->status : 0;
+    size_t room = lacks_statuses ? length * sizeof(any_status) : 0;
     char *memory = scratch(call->thread, room + length * sizeof(word));
     if (unlikely(!memory || !length)) {
         segment->is_crowded |= length > 0, call->length = 0;
