@@ -31,7 +31,7 @@ bench: $(INSTALLED) $(MPIS:%=$(MPI)/%/.installed)
 clean:
 	rm -rf .venv build distprof-out
 
-$(INSTALLED): pyproject.toml $(wildcard launcher/bin/* launcher/preload/*.*) $(TABLES)
+$(INSTALLED): pyproject.toml $(wildcard launcher/bin/* slurm/bin/* launcher/preload/*.*) $(TABLES)
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[dev]'
 	touch $@

@@ -48,14 +48,14 @@ def test_any_bytes_decode_or_are_a_bad_batch(data, compressed):
         assert isinstance(batch.open_envelope(data), batch.Envelope)
     with suppress(batch.BadBatch):
         assert isinstance(
-            batch.open_body(batch.Envelope(1, 0, False, compressed, data)), batch.Body
+            batch.open_body(batch.Envelope(0, 1, 0, False, compressed, data, b"")), batch.Body
         )
 
 
 def test_a_body_past_the_limit_is_refused():
     bomb = zstandard.compress(msgpack.packb(bytes(batch.MAX_BODY)))
     with pytest.raises(batch.BadBatch, match="more than"):
-        batch.open_body(batch.Envelope(1, 0, False, True, bomb))
+        batch.open_body(batch.Envelope(0, 1, 0, False, True, bomb, b""))
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import pytest
 import zmq
 
 from distprof.capture import journal, streams
+from distprof.capture.batch import run_number
 from distprof.collect import protocol
 from distprof.collect.aggregator import Aggregator
 from distprof.collect.connection import Connection
@@ -24,7 +25,10 @@ def run(tmp_path):
 
 class Server:
     def __init__(self, run):
-        self._aggregator = Aggregator(run.folder, run.stream("aggregator"), "n1", [], pytest.fail)
+        self._aggregator = Aggregator(
+            {run_number("built"): (run.folder, run.stream("aggregator"))}.get, "n1", [], pytest.fail
+        )
+        self._aggregator.rendezvous.publish(run.folder.rendezvous)
         self._stop = os.eventfd(0)
         serve = self._aggregator.serve_until_readable
         self._thread = threading.Thread(target=serve, args=[self._stop], daemon=True)
@@ -39,7 +43,7 @@ class Server:
 
 
 def deliver(run, rank, patience_s):
-    connection = Connection(run.folder.rendezvous, "n1")
+    connection = Connection(lambda: Rendezvous.read(run.folder.rendezvous), "n1")
     link = Link(journal.Writer(run.folder.capture, "own"), connection, pytest.fail)
     link.search()
     link.send(*run.rank(rank).next_batch(last=True))
@@ -57,7 +61,6 @@ def test_an_acknowledged_batch_is_on_disk_and_needs_no_file_of_its_own(run):
         assert run.folder.rendezvous.stat().st_mode & 0o777 == 0o600
         deliver(run, 7, patience_s=60)
         assert (ranks_in(run, "aggregator"), ranks_in(run, "own")) == ([7], [])
-    assert not run.folder.rendezvous.exists()
 
 
 def test_batches_go_to_a_file_while_the_aggregator_is_absent_or_stalled(run):

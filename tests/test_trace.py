@@ -18,7 +18,9 @@ any_width = st.integers(0, 63).flatmap(lambda bits: st.integers(0, 2**bits - 1))
 def test_columns_parse_as_perfettos_messages(rows):
     times, tracks, values = map(np.array, zip(*rows, strict=True))
     event = columns.message(11, columns.varint(11, tracks), columns.fixed64(44, values))
-    data = columns.render(columns.message(1, columns.varint(8, times), event), len(rows))
+    data = b"".join(
+        columns.render(columns.message(1, columns.varint(8, times), event), len(rows), 99)
+    )
     assert rows == [
         (p.timestamp, p.track_event.track_uuid, p.track_event.double_counter_value)
         for p in protos.Trace.FromString(bytes(data)).packet

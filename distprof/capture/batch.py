@@ -4,6 +4,8 @@ from typing import Any, NamedTuple
 
 import msgpack
 
+from distprof.contract.host import digest
+
 MAX_BODY = 256 << 20  # decompressed
 _COMPRESS_ABOVE = 4096  # below this, zstd costs more CPU than its saving is worth
 
@@ -17,6 +19,7 @@ class BadBatch(Exception):
 class Envelope(NamedTuple):
     """All that the aggregator looks at. (stream, number) identifies the batch."""
 
+    run: int  # from `run_number`, for an aggregator that serves several
     stream: int  # random, and new for each incarnation of a sampler
     number: int
     last: bool
@@ -49,18 +52,22 @@ class Body(NamedTuple):
     blocks: list[Block]
 
 
-def encode(stream: int, number: int, last: bool, body: Body, bulk: bytes) -> bytes:
+def run_number(name: str) -> int:
+    return int(digest(name), 16) >> 1
+
+
+def encode(run: int, stream: int, number: int, last: bool, body: Body, bulk: bytes) -> bytes:
     packed = msgpack.packb(body)
     if compressed := len(packed) > _COMPRESS_ABOVE:
         import zstandard  # most samplers never need it
 
         packed = zstandard.compress(packed, 1)
-    payload: bytes = msgpack.packb((stream, number, last, compressed, packed, bulk))
+    payload: bytes = msgpack.packb((run, stream, number, last, compressed, packed, bulk))
     return payload
 
 
 def open_envelope(payload: bytes) -> Envelope:
-    return Envelope._make(_unpack(payload, [int, int, bool, bool, bytes, bytes]))
+    return Envelope._make(_unpack(payload, [int, int, int, bool, bool, bytes, bytes]))
 
 
 def open_body(envelope: Envelope) -> Body:

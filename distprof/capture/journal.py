@@ -34,7 +34,7 @@ class Writer:
         """Return once the payloads are on disk. After an OSError, later appends still read."""
         if self._fd is None:
             self._fd = os.open(
-                self._path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND, 0o666
+                self._path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND, 0o644
             )
         rest = memoryview(b"".join(map(frame, payloads)))
         while rest:

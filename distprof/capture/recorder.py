@@ -32,9 +32,11 @@ class Recorder:
     def __init__(self, **about: Any) -> None:
         self.rows: dict[int, list[bytes]] = {}
         self.taken = self.skipped = 0
+        self._run = batch.run_number(about.get("name", ""))
         self._stream = int.from_bytes(os.urandom(7))
         self._batches = self._tables = 0
         self._new_facts: list[batch.Fact] = []
+        self._all_facts: list[batch.Fact] = []
         self._facts_to_repeat: list[batch.Fact] = []
         self._states: dict[str, Any] = {}
         self._blocks: list[batch.Block] = []
@@ -44,6 +46,10 @@ class Recorder:
 
     def fact(self, kind: str, /, **fields: Any) -> None:
         self._new_facts.append({"kind": kind, **fields})
+        self._all_facts.append(self._new_facts[-1])
+
+    def repeat_facts(self) -> None:
+        self._facts_to_repeat = self._all_facts[: len(self._all_facts) - len(self._new_facts)]
 
     def state(self, name: str, value: Any) -> None:
         self._states[name] = value
@@ -86,4 +92,4 @@ class Recorder:
         self._states = {}
         self.rows, self._facts_to_repeat, self._new_facts = {}, self._new_facts, []
         number, self._batches = self._batches, self._batches + 1
-        return number, batch.encode(self._stream, number, last, body, bulk)
+        return number, batch.encode(self._run, self._stream, number, last, body, bulk)

@@ -1,8 +1,11 @@
 """The folder of one run, and how ranks that share nothing else agree on it."""
 
+import errno
+import glob
 import itertools
 import os
 import stat
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -15,6 +18,9 @@ from distprof.contract.host import digest
 from distprof.contract.identity import Identity
 
 _RUNNING, _ENDED = b"r", b"e"
+_ONLY_WE_WRITE = 0o755
+_BEAT_S = 0.5
+_STALE_DRAFT_S = 10
 _ABANDONED_AFTER_S = 60  # a live run is written to every half second
 
 
@@ -24,11 +30,13 @@ class Roster(NamedTuple):
 
 
 class RunFolder:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, way_in: Path | None = None) -> None:
+        """`path` is for people to read. Files are reached through `way_in`."""
         self.path = path
-        self.capture = path / "capture"
-        self.trace = path / "trace.pftrace"
-        self.report = path / "report.json"
+        self.inside = way_in or path
+        self.capture = self.inside / "capture"
+        self.trace = self.inside / "trace.pftrace"
+        self.report = self.inside / "report.json"
         self.rendezvous = self.capture / "aggregator.json"
         self._roster = self.capture / "roster"  # one byte for each rank
 
@@ -36,31 +44,45 @@ class RunFolder:
     def find(cls, given: str) -> "RunFolder":
         """Take a run folder, its capture folder, or an output folder, meaning its latest run."""
         path = Path(given)
-        for candidate in (path, path / "latest", path.parent if path.name == "capture" else path):
+        latest = path / "latest"
+        if latest.is_symlink() and latest.resolve().parent != path.resolve():
+            latest = path  # not a link of ours
+        for candidate in (path, latest, path.parent if path.name == "capture" else path):
             if (candidate / "capture").is_dir():
                 return cls(candidate.resolve())
         if not path.exists():
             raise UserError(f"{given}: no such folder")
-        if runs := sorted(path.glob("*/capture")):  # copied without its link
+        if runs := sorted(
+            p for p in path.glob("*/capture") if not p.parent.is_symlink()
+        ):  # copied without its link
             if len(runs) == 1:
                 return cls(runs[0].parent.resolve())
             raise UserError(f"{given} holds {len(runs)} runs; name one, such as {runs[0].parent}")
         raise UserError(f"{given} is not a distprof run: it has no capture folder")
 
     @classmethod
+    def enter(cls, path: Path) -> "RunFolder":
+        """Hold a folder of our own open, so that nobody can put a link in its place."""
+        fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+        if os.fstat(fd).st_uid != os.geteuid():
+            os.close(fd)
+            raise OSError(errno.EPERM, "it belongs to another user")
+        return cls(path, Path(f"/proc/{os.getpid()}/fd/{fd}"))
+
+    @classmethod
     def join(cls, output: Path, identity: Identity) -> "RunFolder":
         """Enter this job's folder, creating it if need be. A key that recurs gets a new one."""
-        output.mkdir(parents=True, exist_ok=True)
+        output = prepare_output(output)
         names = (f"{identity.name}-{n}" if n > 1 else identity.name for n in itertools.count(1))
         runs = (cls(output / name) for name in names)
-        run = next(run for run in runs if run._create() or run._admits(identity))
-        run.capture.mkdir(exist_ok=True)
+        run = cls.enter(next(run for run in runs if run.create() or run._admits(identity)).path)
+        run.capture.mkdir(_ONLY_WE_WRITE, exist_ok=True)
         run._mark(identity.rank, _RUNNING)
         return run
 
-    def _create(self) -> bool:
+    def create(self) -> bool:
         try:
-            self.path.mkdir()
+            self.path.mkdir(_ONLY_WE_WRITE)
         except FileExistsError:
             return False
         draft = self.path / "latest"
@@ -79,8 +101,8 @@ class RunFolder:
         return not (identity.recurs and marks and (self.is_closed() or self._is_abandoned()))
 
     def _is_abandoned(self) -> bool:
-        os.utime(self.path.parent)  # the file server's clock may differ from ours
-        return self.path.parent.stat().st_mtime - self.last_written() > _ABANDONED_AFTER_S
+        os.utime(self.path)  # the file server's clock may differ from ours
+        return self.path.stat().st_mtime - self.last_written() > _ABANDONED_AFTER_S
 
     def journals(self) -> list[Path]:
         return sorted(path for path in self.capture.glob(f"*{journal.SUFFIX}") if path.is_file())
@@ -88,18 +110,43 @@ class RunFolder:
     def last_written(self) -> float:
         return max(path.stat().st_mtime for path in (self.capture, *self.journals()))
 
+    def is_merged(self) -> bool:
+        written = [path.stat().st_mtime for path in self.journals()]
+        return self.report.exists() and self.report.stat().st_mtime >= max(written, default=0) - 2
+
+    @contextmanager
+    def merging(self) -> Iterator[None]:
+        """Shows others that a merge is alive, for as long as it is."""
+        done = threading.Event()
+
+        def beat() -> None:
+            with suppress(OSError):
+                while not done.wait(_BEAT_S):
+                    os.utime(self._roster)
+
+        threading.Thread(target=beat, daemon=True).start()
+        try:
+            yield
+        finally:
+            done.set()
+
+    def is_being_merged(self) -> bool:
+        before = self._roster.stat().st_mtime_ns
+        time.sleep(3 * _BEAT_S)
+        return self._roster.stat().st_mtime_ns != before or self.is_merged()
+
     def is_growing(self) -> bool:
         """Whether samplers are still writing. Takes over a second if they have just stopped."""
         if time.time() - self.last_written() > _ABANDONED_AFTER_S:
             return False
-        before = self._size()
+        before = self.size()
         for _ in range(30):
             time.sleep(0.05)
-            if self._size() != before:
+            if self.size() != before:
                 return True
         return False
 
-    def _size(self) -> int:
+    def size(self) -> int:
         return sum(path.stat().st_size for path in self.journals())
 
     def mark_ended(self, rank: int) -> None:
@@ -111,7 +158,7 @@ class RunFolder:
 
     def _mark(self, rank: int, state: bytes) -> None:
         # O_DSYNC also keeps an NFS client from writing back the neighbouring ranks' bytes.
-        fd = os.open(self._roster, os.O_WRONLY | os.O_CREAT | os.O_DSYNC | os.O_NOFOLLOW, 0o666)
+        fd = os.open(self._roster, os.O_WRONLY | os.O_CREAT | os.O_DSYNC | os.O_NOFOLLOW, 0o644)
         try:
             os.pwrite(fd, state, rank)
         finally:
@@ -123,9 +170,9 @@ class RunFolder:
         except FileNotFoundError:
             return b""
 
-    def close(self, roster: Roster) -> bool:
+    def close(self, roster: Roster, reason: str = "closed") -> bool:
         """True for the one caller that is to merge the run as it stands with this roster."""
-        return self._is_first(f"closed-{roster.ended}")
+        return self._is_first(f"{reason}-{roster.ended}")
 
     def is_news(self, text: str) -> bool:
         """True for the one helper of the whole job that is to print a warning."""
@@ -136,7 +183,7 @@ class RunFolder:
 
     def _is_first(self, name: str) -> bool:
         try:
-            (self.capture / name).touch(exist_ok=False)
+            (self.capture / name).touch(0o644, exist_ok=False)
         except FileExistsError:
             return False
         return True
@@ -145,10 +192,21 @@ class RunFolder:
         return any(self.capture.glob("closed-*"))
 
 
+def prepare_output(output: Path) -> Path:
+    if output.is_symlink() and output.lstat().st_uid not in (0, os.geteuid()):
+        raise OSError(errno.EPERM, "it is a link that another user made", str(output))
+    output.mkdir(parents=True, exist_ok=True)
+    return output.resolve()
+
+
 @contextmanager
 def drafting(path: Path, mode: int = 0o666) -> Iterator[Path]:
     """A new, empty file that takes the place of `path` once it is whole, or never."""
-    draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
+    for stale in path.parent.glob(f".{glob.escape(path.name)}.distprof-*"):  # of a killed writer
+        with suppress(OSError):
+            if time.time() - stale.lstat().st_mtime > _STALE_DRAFT_S:
+                stale.unlink()
+    draft = path.with_name(f".{path.name}.distprof-{os.urandom(4).hex()}")
     try:
         draft.touch(mode, exist_ok=False)
         yield draft

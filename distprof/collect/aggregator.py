@@ -19,45 +19,54 @@ from distprof.collect.rendezvous import LOOPBACK, Rendezvous
 
 MAX_BACKLOG = 128 << 20  # bytes awaiting the disk; beyond it samplers use their own files
 _OWN_BATCH_S = 1.0
+_GATHER_S = 0.002
 _SILENCE_S = 3.0  # a live sampler sends every half second
 _DONT_WAIT = int(zmq.DONTWAIT)
 
 _Receipt = tuple[bytes, int] | None  # whom to tell, and the batch's number
+# From a batch's run number to its folder and the aggregator's own stream there. None refuses it.
+OpenRun = Callable[[int], tuple[RunFolder, Recorder] | None]
 
 
 class _Store(threading.Thread):
     """Writes off the socket thread, with one fdatasync for all that arrived during the last."""
 
-    def __init__(self, file: journal.Writer, on_disk_error: Callable[[OSError], None]) -> None:
+    def __init__(self, on_disk_error: Callable[[OSError], None]) -> None:
         super().__init__(daemon=True)
-        self._file, self._on_disk_error = file, on_disk_error
-        self._waiting: queue.SimpleQueue[tuple[bytes, _Receipt] | None] = queue.SimpleQueue()
+        self._on_disk_error = on_disk_error
+        self._waiting: queue.SimpleQueue[tuple[journal.Writer, bytes, _Receipt] | None]
+        self._waiting = queue.SimpleQueue()
         self._accepted = self._handled = 0  # bytes; each is written by one thread only
         self.receipts: queue.SimpleQueue[tuple[bytes, int]] = queue.SimpleQueue()
         self.doorbell = os.eventfd(0)
 
-    def put(self, payload: bytes, receipt: _Receipt) -> None:
+    def put(self, file: journal.Writer, payload: bytes, receipt: _Receipt) -> None:
         if self._accepted - self._handled < MAX_BACKLOG:
             self._accepted += len(payload)
-            self._waiting.put((payload, receipt))
+            self._waiting.put((file, payload, receipt))
 
     def run(self) -> None:
         while True:
             items = [self._waiting.get()]
             items += [self._waiting.get() for _ in range(self._waiting.qsize())]
-            payloads = [item[0] for item in items if item]
-            try:
-                self._file.append(payloads)
-            except OSError as error:
-                self._on_disk_error(error)
-            else:
-                for item in items:
-                    if item and item[1]:
-                        self.receipts.put(item[1])
-                os.eventfd_write(self.doorbell, 1)
-            self._handled += sum(map(len, payloads))
+            for file in {item[0] for item in items if item}:
+                self._write(file, [item[1:] for item in items if item and item[0] is file])
             if None in items:
                 return
+            time.sleep(_GATHER_S)
+
+    def _write(self, file: journal.Writer, items: list[tuple[bytes, _Receipt]]) -> None:
+        payloads = [payload for payload, _ in items]
+        try:
+            file.append(payloads)
+        except OSError as error:
+            self._on_disk_error(error)
+        else:
+            for _, receipt in items:
+                if receipt:
+                    self.receipts.put(receipt)
+            os.eventfd_write(self.doorbell, 1)
+        self._handled += sum(map(len, payloads))
 
     def close(self) -> None:
         self._waiting.put(None)
@@ -67,15 +76,16 @@ class _Store(threading.Thread):
 class Aggregator:
     def __init__(
         self,
-        run: RunFolder,
-        recorder: Recorder,
+        open_run: OpenRun,
         node: str,
         addresses: list[str],
         on_disk_error: Callable[[OSError], None],
+        endpoint: str = "*:*",
     ) -> None:
-        """With no `addresses`, it listens on loopback alone."""
-        self._run, self._recorder = run, recorder
-        self._store = _Store(journal.Writer(run.capture, "aggregator"), on_disk_error)
+        """It advertises `addresses`. With none, it listens on loopback alone."""
+        self._open_run, self._store = open_run, _Store(on_disk_error)
+        self._runs: dict[int, tuple[journal.Writer, Recorder]] = {}
+        self.last_heard = time.monotonic()
         self._open_streams: dict[int, float] = {}  # when each was last heard
         self._next_own_batch = 0.0
 
@@ -90,30 +100,31 @@ class Aggregator:
         router.maxmsgsize, router.rcvhwm, router.backlog = protocol.MAX_FRAME, 8, 1 << 14
         router.linger = 100
         router.ipv6 = any(":" in address for address in addresses)
-        router.bind(f"tcp://{'*' if addresses else LOOPBACK}:*")
+        router.bind(f"tcp://{endpoint if addresses else endpoint.replace('*:', f'{LOOPBACK}:')}")
         port = int(router.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
 
         keys = server_key.decode(), client_key.decode(), client_secret.decode()
-        Rendezvous(node, addresses, port, *keys).publish(run.rendezvous)
+        self.rendezvous = Rendezvous(node, addresses, port, *keys, endpoint.startswith("*"))
         self._store.start()
 
-    def serve_until_readable(self, fd: int) -> None:
-        while not self._step([(fd, zmq.POLLIN)], _OWN_BATCH_S):
+    def serve_until_readable(self, fd: int, is_done: Callable[[], bool] = bool) -> None:
+        while not (self._step([(fd, zmq.POLLIN)], _OWN_BATCH_S / 4) or is_done()):
             pass
 
-    def serve_until_quiet(self) -> None:
+    def serve_until_quiet(self, silence_s: float = _SILENCE_S, most_s: float = 1e9) -> None:
         """Go on while any stream is open and alive."""
-        while time.monotonic() - max(self._open_streams.values(), default=-1e9) < _SILENCE_S:
+        deadline = time.monotonic() + most_s
+        while time.monotonic() - max(self._open_streams.values(), default=-1e9) < silence_s:
             self._step([], 0.1)
+            if time.monotonic() > deadline:
+                return
 
     @property
-    def lost_a_stream(self) -> bool:
+    def has_open_streams(self) -> bool:
         return bool(self._open_streams)
 
     def close(self) -> None:
-        with suppress(OSError):
-            self._run.rendezvous.unlink()
-        self._store.put(self._recorder.next_batch(last=True)[1], None)
+        self._record_self(last=True)
         self._store.close()
         self._acknowledge()
         self._router.close()
@@ -123,7 +134,7 @@ class Aggregator:
     def _step(self, others: list[tuple[int, int]], timeout_s: float) -> bool:
         """Returns whether one of `others` is ready."""
         if (now := time.monotonic()) >= self._next_own_batch:
-            self._store.put(self._recorder.next_batch()[1], None)
+            self._record_self()
             self._next_own_batch = now + _OWN_BATCH_S
         own = [(each, zmq.POLLIN) for each in (self._router, self._gate, self._store.doorbell)]
         other_is_ready = False
@@ -139,6 +150,11 @@ class Aggregator:
             else:
                 other_is_ready = True
         return other_is_ready
+
+    def _record_self(self, last: bool = False) -> None:
+        for file, recorder in self._runs.values():
+            if last or self.last_heard > self._next_own_batch - _OWN_BATCH_S:
+                self._store.put(file, recorder.next_batch(last)[1], None)
 
     def _check_key(self) -> None:
         version, request, *_, key = self._gate.recv_multipart()
@@ -159,11 +175,20 @@ class Aggregator:
 
     def _take(self, peer: bytes, payload: bytes) -> None:
         envelope = batch.open_envelope(payload)
+        if envelope.run not in self._runs:
+            if not (opened := self._open_run(envelope.run)):
+                return
+            file, recorder = self._runs[envelope.run] = (
+                journal.Writer(opened[0].capture, "aggregator"),
+                opened[1],
+            )
+            self._store.put(file, recorder.next_batch()[1], None)
+        self.last_heard = time.monotonic()
         if envelope.last:
             self._open_streams.pop(envelope.stream, None)
         else:
-            self._open_streams[envelope.stream] = time.monotonic()
-        self._store.put(payload, (peer, envelope.number % (1 << 63)))
+            self._open_streams[envelope.stream] = self.last_heard
+        self._store.put(self._runs[envelope.run][0], payload, (peer, envelope.number % (1 << 63)))
 
     def _acknowledge(self) -> None:
         for _ in range(self._store.receipts.qsize()):

@@ -1,6 +1,6 @@
 """A sampler's socket to the aggregator."""
 
-from pathlib import Path
+from collections.abc import Callable
 
 import zmq
 
@@ -12,14 +12,14 @@ _DONT_WAIT = int(zmq.DONTWAIT)
 class Connection:
     """Sends to all of the aggregator's addresses, until one of them answers."""
 
-    def __init__(self, rendezvous_file: Path, node: str) -> None:
-        self._file, self._node = rendezvous_file, node
+    def __init__(self, find: Callable[[], Rendezvous | None], node: str) -> None:
+        self._find, self._node = find, node
         self._dealers: list[zmq.Socket[bytes]] = []
         self.rendezvous: Rendezvous | None = None
 
     def refresh(self) -> bool:
         """Look for an aggregator that has appeared or restarted. True if there is a new one."""
-        found = Rendezvous.read(self._file)
+        found = self._find()
         if found in (None, self.rendezvous):
             return False
         assert found

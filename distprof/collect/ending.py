@@ -6,6 +6,7 @@ from distprof.capture.run_folder import RunFolder
 from distprof.contract.identity import Identity
 
 _POLL_S = 0.02
+_SILENCE_S = 3.0  # a live sampler writes every half second
 _AFTER_FAILURE_S = 0.3  # other ranks may be blocked on this one, so it must not stay
 _FOR_RUNNING_RANKS_S = 5.0  # rank 0 keeps the aggregator alive; Slurm would kill it
 _FOR_MISSING_RANKS_S = 3.0
@@ -33,3 +34,22 @@ def wait_for_the_merge(run: RunFolder) -> None:
     deadline = time.monotonic() + 1
     while not run.report.exists() and time.monotonic() < deadline:
         time.sleep(_POLL_S)
+
+
+def is_orphaned(run: RunFolder) -> bool:
+    """Whether the run has gone silent unmerged, as when ranks are lost with their samplers.
+
+    False as soon as it is clear that somebody else is alive to see to it.
+    """
+    started = changed = time.monotonic()
+    size, pause = run.size(), _POLL_S
+    while not (run.report.exists() and run.is_merged()):
+        time.sleep(pause := min(2 * pause, _SILENCE_S / 6))
+        now = time.monotonic()
+        if size != (size := run.size()):
+            changed = now
+        if now - changed > _SILENCE_S:
+            return not run.is_being_merged()
+        if changed - started > _SILENCE_S:
+            return False
+    return False

@@ -22,6 +22,9 @@ class Link:
     ) -> None:
         self._file, self._connection, self._on_disk_error = own_file, connection, on_disk_error
         self._unacknowledged: dict[int, bytes] = {}
+        self.is_connected: bool | None = (
+            None  # whether the latest batch to be stored went to the aggregator
+        )
 
     @property
     def is_searching(self) -> bool:
@@ -50,12 +53,14 @@ class Link:
                 self.search()
             elif frame := self._connection.receive(max(0, left_ms)):
                 self._unacknowledged.pop(protocol.NUMBER.unpack(frame)[1], None)
+                self.is_connected = True
             else:
                 self._write_to_own_file()
                 self.search()
 
     def _write_to_own_file(self) -> None:
         payloads, self._unacknowledged = list(self._unacknowledged.values()), {}
+        self.is_connected = False
         try:
             self._file.append(payloads)
         except OSError as error:  # later batches tell the reader how much is missing

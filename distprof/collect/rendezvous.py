@@ -1,5 +1,7 @@
-"""How samplers find the aggregator: a file in the run folder that only its owner can read."""
+"""How samplers find the aggregator: a private file in the run folder, or a variable."""
 
+import base64
+import ipaddress
 import json
 import os
 import socket
@@ -10,6 +12,7 @@ import zmq
 
 from distprof.capture.run_folder import drafting
 from distprof.collect import protocol
+from distprof.contract.options import AGGREGATOR_VARIABLE
 
 LOOPBACK = "127.0.0.1"
 _MAX_BYTES = 1 << 16
@@ -22,10 +25,29 @@ class Rendezvous(NamedTuple):
     server_key: str
     client_key: str
     client_secret: str
+    has_loopback: bool = True
 
     def publish(self, path: Path) -> None:
         with drafting(path, mode=0o600) as draft:
             draft.write_text(json.dumps(self._asdict()))
+
+    def to_text(self) -> str:
+        return base64.b64encode(json.dumps(self).encode()).decode()
+
+    @classmethod
+    def from_text(cls, text: str) -> "Rendezvous":
+        """Raises ValueError, which does not repeat the text: it holds the secret."""
+        try:
+            node, addresses, port, *keys, has_loopback = json.loads(
+                base64.b64decode(text.strip().strip("'\""))
+            )
+            if [len(key) for key in keys] == [40] * 3 and all(map(ipaddress.ip_address, addresses)):
+                return cls(str(node), addresses, int(port), *keys)._replace(
+                    has_loopback=has_loopback
+                )
+        except (ValueError, TypeError):
+            pass
+        raise ValueError(f"{AGGREGATOR_VARIABLE} is not what distprof aggregate wrote")
 
     @classmethod
     def read(cls, path: Path) -> "Rendezvous | None":
@@ -42,7 +64,7 @@ class Rendezvous(NamedTuple):
     def dial(self, node: str) -> "list[zmq.Socket[bytes]]":
         """Start to connect from `node` to every address. Some may be dead; none blocks."""
         dealers = []
-        for address in [LOOPBACK] if node == self.node else self.addresses:
+        for address in [LOOPBACK] if node == self.node and self.has_loopback else self.addresses:
             dealer: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
             dealer.curve_serverkey = self.server_key.encode()
             dealer.curve_publickey = self.client_key.encode()
@@ -55,13 +77,17 @@ class Rendezvous(NamedTuple):
         return dealers
 
 
-def own_addresses() -> list[str]:
-    """This node's IPv4 addresses or, if it has none, its routable IPv6 ones."""
+def own_addresses(interface: str | None = None) -> list[str]:
+    """This node's IPv4 addresses or, if it has none, its routable IPv6 ones.
+
+    `interface` is a name or an address, and may be loopback.
+    """
     import psutil  # only the aggregator needs it
 
-    entries = [entry for entries in psutil.net_if_addrs().values() for entry in entries]
+    named = ((name, entry) for name, each in psutil.net_if_addrs().items() for entry in each)
+    entries = [entry for name, entry in named if interface in (None, name, entry.address)]
     for family, local in ((socket.AF_INET, ("127.",)), (socket.AF_INET6, ("::1", "fe80:"))):
         addresses = [e.address for e in entries if e.family == family]
-        if addresses := [address for address in addresses if not address.startswith(local)]:
+        if addresses := [a for a in addresses if not a.startswith("fe80:" if interface else local)]:
             return addresses
     return []

@@ -35,7 +35,8 @@ class Sampler:
         before_flush: Callable[[], None] = lambda: None,
     ) -> None:
         self._before_flush = before_flush
-        self._recorder, self._link, self._warn = context.recorder, link, context.warn
+        self.link = link
+        self._recorder, self._warn = context.recorder, context.warn
         options = context.assignment.options
         self._period = round(1e9 / options.rate)
         self._opens = context.assignment.started + options.delay
@@ -61,7 +62,7 @@ class Sampler:
         self._next_flush = next_on_grid(FLUSH_NS, slack=FLUSH_NS // 2)
 
     def run_until_readable(self, fd: int) -> None:
-        link = self._link
+        link = self.link
         while True:
             now = time.monotonic_ns()
             wake = self._next_tick
@@ -81,14 +82,17 @@ class Sampler:
             if searching:
                 link.search()
             if now + _TOGETHER_NS >= self._next_flush:
+                was_cut_off = link.is_connected is False
                 link.settle()
+                if was_cut_off and link.is_connected:  # its disk may not be ours
+                    self._recorder.repeat_facts()
                 self._drain_all()
                 self._flush()
                 self._next_flush = next_on_grid(FLUSH_NS, slack=FLUSH_NS // 2)
 
     def _flush(self, last: bool = False) -> None:
         self._before_flush()
-        self._link.send(*self._recorder.next_batch(last))
+        self.link.send(*self._recorder.next_batch(last))
 
     def _drain_all(self, last: bool = False) -> None:
         for title in list(self._buffered):
@@ -96,11 +100,14 @@ class Sampler:
 
     def _drain(self, title: str, last: bool) -> None:
         try:
-            self._buffered[title].drain(last)
+            is_urgent = self._buffered[title].drain(last)
         except Exception as error:  # noqa: BLE001 - the other sources go on
             self._switch_off(title, error)
-        if self._recorder.bulk_size > _FULL_BATCH:
+            return
+        if is_urgent or self._recorder.bulk_size > _FULL_BATCH:
             self._flush()
+        if is_urgent:
+            self.link.settle()
 
     def _tick(self, now: int) -> None:
         due = self._next_tick
@@ -134,4 +141,4 @@ class Sampler:
         self._flush()
         self._drain_all(last=True)
         self._flush(last=True)  # repeats the final facts and states
-        self._link.settle(patience_s)
+        self.link.settle(patience_s)

@@ -11,6 +11,7 @@ from distprof.contract.options import OPTIONS
 VERBS = {
     "merge": "rebuild the trace and report of a run, from one folder or several",
     "report": "show a run's job, nodes, ranks and data quality",
+    "aggregate": "collect a job's records outside it, for nodes that share no disk",
     "doctor": "say what can be measured on this machine, and how to get the rest",
 }
 
@@ -72,7 +73,7 @@ def _usage() -> str:
             *(f"  {o.usage:{width}}  {o.meaning} (default: {o.default})" for o in OPTIONS),
             "",
             "commands:",
-            *(f"  {verb:8}{meaning}" for verb, meaning in VERBS.items()),
+            *(f"  {verb:11}{meaning}" for verb, meaning in VERBS.items()),
             "",
         ]
     )

@@ -6,7 +6,7 @@ import os
 from distprof.contract import gpu_devices, usage
 from distprof.contract.host import node_key
 from distprof.contract.identity import identify
-from distprof.contract.options import Options
+from distprof.contract.options import AGGREGATOR_VARIABLE, Options
 from distprof.contract.preload import Segments
 
 HELPER_PREFIX = "distprof"  # how the process name of every helper starts
@@ -33,5 +33,20 @@ class Assignment:
         self.node = node_key()
         self.gpu_view = gpu_devices.view()
         self.run: str | None = None  # the run folder, once the rank sampler has joined one
+        # The first signal that told the job to end: its number, its time, and 1 if Slurm sent it.
+        self.told_to_end = memoryview(mmap.mmap(-1, 8 * 3)).cast("q")
         # The usage of every process that the wrapper has reaped, in memory that forks share.
         self.reaped = memoryview(mmap.mmap(-1, 8 * usage.FIELDS)).cast("q")
+
+    @property
+    def outside_aggregator(self) -> str:
+        return (
+            self.environment.get(AGGREGATOR_VARIABLE, "")
+            if self.options.collect == "stream"
+            else ""
+        )
+
+    @property
+    def hosts_aggregator(self) -> bool:
+        streams = self.options.collect == "stream"
+        return streams and self.identity.rank == 0 and not self.outside_aggregator

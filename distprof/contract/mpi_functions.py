@@ -55,6 +55,7 @@ def _with_nonblocking(blocking: dict[str, str]) -> dict[str, str]:
 _BY_KIND = {
     "init": {"Init": ". .", "Init_thread": ". . . ."},
     "finalize": {"Finalize": ""},
+    "abort": {"Abort": "comm level"},
     "pcontrol": {"Pcontrol": "level . . ."},
     "message": {
         "Send+ Bsend+ Ssend+ Rsend+": _SEND,
@@ -131,7 +132,6 @@ _BY_KIND = {
     },
     "free": {"Comm_free Comm_disconnect Win_free": "old", "File_close": "old_file"},
     "plain": {
-        "Abort": "comm .",
         "Put+ Get+": f"{_TRANSFER} comm",
         "Rput+ Rget+": f"{_TRANSFER} comm .",
         "Accumulate+": f"{_TRANSFER} . comm",

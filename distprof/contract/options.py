@@ -6,6 +6,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Mapping
 
+AGGREGATOR_VARIABLE = "DISTPROF_AGGREGATOR"  # holds a secret, so the application does not get it
+RUNS_VARIABLE = "DISTPROF_RUNS"  # a folder that gets a link to each run, for distprof-sbatch
 MIN_RATE, MAX_RATE = 0.001, 1000
 _SECONDS = {"ms": 1e-3, "s": 1, "m": 60, "min": 60, "h": 3600, "": 1}
 _MAX_SECONDS = 1e9

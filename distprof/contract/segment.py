@@ -73,6 +73,7 @@ class Segment(Structure):
         (c_int64, "state"),  # first, for the wrapper, which reads only this
         (c_int64, "is_known_mpi rank size uses_counter first_tick first_ns"),
         (c_int64, "initialised finalising is_crowded"),
+        (c_int64, "is_aborting"),  # until the sampler has seen it
         (c_int64, "threads_used communicators_used messages_used"),
         # From the sampler: the budget, as ticks for each call, or 0; and two switches.
         (c_int64, "interval is_outside_window is_unread"),

@@ -8,6 +8,11 @@ from distprof.model.counters import Counter
 from distprof.model.mpi import Mpi
 
 State = Literal["completed", "failed", "killed", "running"]
+# How a rank ended. The first five are its own doing.
+Ending = Literal[
+    "exit", "signal", "mpi_abort", "no_finalize", "out_of_memory",
+    "time_limit", "cancelled", "terminated", "lost_node", "unknown", "running",
+]  # fmt: skip
 
 
 @dataclass(eq=False)
@@ -30,6 +35,14 @@ class Binding(NamedTuple):
     evidence: Literal["driver", "visibility", "unbound"] | None
 
 
+class Told(NamedTuple):
+    """The first signal from outside that asked a rank to end."""
+
+    signal: int
+    time: int
+    by_slurm: bool
+
+
 @dataclass
 class Rank:
     number: int
@@ -48,6 +61,8 @@ class Rank:
     counters: list[Counter]
     binding: Binding
     mpi: Mpi | None  # None if it was not seen
+    told_to_end: Told | None
+    ending: Ending = "unknown"
 
     @property
     def has_exited(self) -> bool:
@@ -64,6 +79,7 @@ class Node:
     info: dict[str, Any]
     agents: list[dict[str, Any]]
     counters: list[Counter]
+    has_ended: bool  # some sampler there lived to its own end
     gpus: list[Gpu]
     ranks: list[Rank]
 
@@ -87,11 +103,23 @@ class Job:
     id: str
     launcher: str
     size: int
-    state: State
     nodes: list[Node]
     ranks: list[Rank]  # those with data, in order
     quality: Quality
     mpi_mode: str
+    time_limit: int | None  # when Slurm was going to end it
+    state: State = "running"
+    first_failure: Rank | None = None
+
+    @property
+    def slurm(self) -> dict[str, str]:
+        """Its job, step, partition and so on."""
+        settings = self.ranks[0].environment if self.ranks else {}
+        return {
+            k.removeprefix("SLURM_").lower(): v
+            for k, v in settings.items()
+            if k.startswith("SLURM_")
+        }
 
     @property
     def missing_ranks(self) -> list[int]:

@@ -1,6 +1,5 @@
 """Building the job model from the streams of one or several run folders."""
 
-import signal
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -9,12 +8,9 @@ from distprof.capture.run_folder import RunFolder
 from distprof.capture.streams import Capture, Stream
 from distprof.contract.errors import UserError
 from distprof.contract.identity import MAX_RANKS
-from distprof.model import clock, counters, gpus, mpi
+from distprof.model import clock, counters, endings, gpus, mpi
 from distprof.model.clock import Clock
-from distprof.model.job import Binding, Job, Node, Quality, Rank, State
-
-_SENT_TO_END_A_JOB = {signal.SIGHUP, signal.SIGINT, signal.SIGKILL, signal.SIGTERM}
-_SENT_TO_END_A_JOB |= {signal.SIGQUIT, signal.SIGXCPU}
+from distprof.model.job import Binding, Job, Node, Quality, Rank, Told
 
 
 def load(runs: Sequence[RunFolder], may_be_running: bool = True) -> Job:
@@ -24,16 +20,15 @@ def load(runs: Sequence[RunFolder], may_be_running: bool = True) -> Job:
     except (LookupError, TypeError, ValueError, OverflowError, AttributeError) as error:
         raise UserError(f"{runs[0].path}: the capture has a malformed record ({error!r})") from None
     unfinished = job.missing_ranks or not all(rank.has_exited for rank in job.ranks)
-    if may_be_running and unfinished and any(run.is_growing() for run in runs):
-        job.state = "running"
+    endings.judge(job, bool(may_be_running and unfinished and any(r.is_growing() for r in runs)))
     return job
 
 
 def _build(capture: Capture, where: str) -> Job:
-    if not any(stream.about["role"] != "aggregator" for stream in capture.streams):
+    if not (samplers := [s for s in capture.streams if s.about["role"] != "aggregator"]):
         raise UserError(f"{where}: the capture holds no data")
-    _take_ranks_from_mpi(capture.streams)
-    _refuse_to_mix(capture.streams, where)
+    _take_ranks_from_mpi(samplers)
+    _refuse_to_mix(samplers, where)
     by_node = defaultdict(list)
     for stream in capture.streams:
         by_node[stream.about["node"]].append(stream)
@@ -49,13 +44,19 @@ def _build(capture: Capture, where: str) -> Job:
             nodes.append(_node(name, own, clocks[key]))
     ranks = sorted((rank for node in nodes for rank in node.ranks), key=lambda rank: rank.number)
 
-    about = min(capture.streams, key=lambda stream: stream.about["rank"]).about
+    about = min(samplers, key=lambda stream: stream.about["rank"]).about
     size = max(about["size"] or 0, max(stream.about["rank"] for stream in capture.streams) + 1)
     if size > MAX_RANKS:
         raise UserError(f"{where}: the capture claims {size} ranks, and the limit is {MAX_RANKS}")
     mode = next((fact["mode"] for s in capture.streams if (fact := s.fact("mpi_mode"))), "off")
     quality = _quality(capture, ranks)
-    return Job(about["name"], about["launcher"], size, _state(ranks), nodes, ranks, quality, mode)
+    limits = [
+        clocks[stream.about["node"]].at(fact["time"]) if fact["time"] else None
+        for stream in capture.streams
+        for fact in stream.facts.get("time_limit", [])
+    ]
+    limit = limits[-1] if limits else None
+    return Job(about["name"], about["launcher"], size, nodes, ranks, quality, mode, limit)
 
 
 def _take_ranks_from_mpi(all_streams: list[Stream]) -> None:
@@ -145,6 +146,7 @@ def _node(name: str, own: list[Stream], node_clock: Clock) -> Node:
         info,
         [agents[key] for key in sorted(agents)],
         counters.from_tables((table for s in samplers for table in s.tables), node_clock),
+        any(stream.ended for stream in own),
         devices,
         [
             _rank(rank, name, node_clock, gpus.binding(rank, gpu_samplers, devices))
@@ -163,6 +165,7 @@ def _rank(own: list[Stream], node: str, node_clock: Clock, binding: Binding) -> 
     series = counters.from_tables(tables, node_clock, was_sampled_at_exit)
     readings = {counter.name: float(counter.readings[-1]) for counter in series}
     cpu_ns = _greatest(ending.get("cpu_ns"), readings.get("CPU"))
+    told = next((fact for stream in own if (fact := stream.fact("told_to_end"))), None)
     return Rank(
         number=own[0].about["rank"],
         node=node,
@@ -179,20 +182,15 @@ def _rank(own: list[Stream], node: str, node_clock: Clock, binding: Binding) -> 
         peak_rss_bytes=_greatest(ending.get("peak_rss"), readings.get("Peak RSS")),
         counters=series,
         binding=binding,
+        told_to_end=Told(told["signal"], node_clock.at(told["time"]), told["by_slurm"])
+        if told
+        else None,
         mpi=mpi.assemble(own, node_clock, node_clock.at(ending["time"]) if ending else None),
     )
 
 
 def _greatest(*numbers: float | None) -> int | None:
     return max((int(number) for number in numbers if number is not None), default=None)
-
-
-def _state(ranks: list[Rank]) -> State:
-    failures = [rank for rank in ranks if rank.exit_code or rank.signal]
-    # A launcher kills the other ranks when one fails, so the first ending tells which it was.
-    if first := min(failures, key=lambda rank: rank.end, default=None):
-        return "killed" if first.signal in _SENT_TO_END_A_JOB else "failed"
-    return "completed" if ranks and all(rank.has_exited for rank in ranks) else "killed"
 
 
 def _quality(capture: Capture, ranks: list[Rank]) -> Quality:

@@ -82,6 +82,12 @@ class Mpi:
     def time_ns(self) -> int:
         return sum(total.time_ns for total in self.totals.values())
 
+    @property
+    def abort(self) -> Call | None:
+        """Its `tag` is the error code."""
+        calls = (thread.call for thread in self.threads if thread.call)
+        return next((call for call in calls if self.name(call) == "MPI_Abort"), None)
+
     def name(self, call: Call) -> str:
         return self.functions[call.function]
 

@@ -55,10 +55,21 @@ def duration(seconds: float) -> str:
 
 
 def ending(rank: Rank) -> str:
+    names = {number.value: number.name for number in signal.Signals}
+    status = f"exit code {rank.exit_code}"
     if rank.signal is not None:
-        names = {number.value: number.name for number in signal.Signals}
-        return f"killed by {names.get(rank.signal, f'signal {rank.signal}')}"
-    return "ending not seen" if rank.exit_code is None else f"exit code {rank.exit_code}"
+        status = f"killed by {names.get(rank.signal, f'signal {rank.signal}')}"
+    if rank.ending == "mpi_abort" and (call := rank.mpi and rank.mpi.abort):
+        return f"called MPI_Abort with code {call.tag}"
+    return {
+        "no_finalize": "exit code 0 without MPI_Finalize",
+        "out_of_memory": f"out of memory ({status})",
+        "time_limit": "reached the time limit",
+        "cancelled": "cancelled through Slurm",
+        "lost_node": "lost with its node",
+        "unknown": "ending not seen",
+        "running": "running",
+    }.get(rank.ending, status if rank.has_exited else "told to end, and then not seen")
 
 
 def communicator(identity: int) -> str:

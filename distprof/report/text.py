@@ -64,13 +64,18 @@ def _overview(job: Job) -> Iterator[str]:
 
 def _endings(job: Job) -> Iterator[str]:
     by_ending = defaultdict(list)
-    for rank in sorted(job.ranks, key=lambda rank: rank.end):
-        if rank.exit_code != 0 and (rank.has_exited or job.state != "running"):
+    for rank in sorted(job.ranks, key=lambda rank: (rank is not job.first_failure, rank.end)):
+        if rank.ending != "running" and (rank.ending != "exit" or rank.exit_code):
             by_ending[words.ending(rank)].append(rank)
     for ending, ranks in list(by_ending.items())[:_MOST_ENDINGS]:
         when = "after" if ranks[0].has_exited else "last seen at"
         numbers = words.ranks([rank.number for rank in ranks]).capitalize()
-        yield f"{numbers}: {ending}, {when} {words.duration((ranks[0].end - job.start) / 1e9)}"
+        time = words.duration((ranks[0].end - job.start) / 1e9)
+        is_first = (
+            ranks[0] is job.first_failure and len(by_ending) > 1 and ranks[0].ending != "unknown"
+        )
+        first = f" (rank {ranks[0].number} was first)" if len(ranks) > 1 else " (first)"
+        yield f"{numbers}: {ending}, {when} {time}{first * is_first}"
     if missing := job.missing_ranks:
         yield (
             f"No data from {words.ranks(missing)}: not started under distprof, or writing to "
@@ -161,7 +166,7 @@ def _rank_table(job: Job) -> Iterator[str]:
             "-" if rank.cpu_s is None else words.duration(rank.cpu_s),
             "-" if rank.peak_rss_bytes is None else words.size(rank.peak_rss_bytes),
             words.ranges(rank.affinity, 4),
-            "running" if job.state == "running" and not rank.has_exited else words.ending(rank),
+            words.ending(rank),
         )
         for rank in job.ranks
     ]

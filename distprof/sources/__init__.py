@@ -47,8 +47,11 @@ class Buffered(Protocol):
 
     doorbell: int | None  # a descriptor that is readable when `drain` cannot wait
 
-    def drain(self, last: bool) -> None:
-        """Record what has gathered. This is also called before each batch."""
+    def drain(self, last: bool) -> bool:
+        """Record what has gathered; this is also called before each batch.
+
+        True means that a kill is on its way, and everything must go to disk now.
+        """
 
 
 def discover(scope: str) -> Iterator[ModuleType]:

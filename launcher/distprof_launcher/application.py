@@ -12,7 +12,7 @@ from distprof_launcher.inheritance import Inheritance
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Container
+    from collections.abc import Container, Mapping
     from resource import struct_rusage
 
 PROFILED = "DISTPROF_PROFILED"  # set for the application, so that a nested distprof steps aside
@@ -53,7 +53,7 @@ def become(command: list[str], inheritance: Inheritance) -> int:
 
 class Application:
     def __init__(
-        self, command: list[str], inheritance: Inheritance, variables: dict[str, str]
+        self, command: list[str], inheritance: Inheritance, variables: "Mapping[str, str | None]"
     ) -> None:
         self.command = command
         self.status: int | None = None  # the exit code, or minus the fatal signal
@@ -62,7 +62,7 @@ class Application:
         self.reaped = [0] * usage.FIELDS  # of the application and the orphans that it left
         self.peak_rss = 0
 
-        environment = inheritance.entries_with({PROFILED: "1", **variables})
+        environment = inheritance.entries_with(variables)
         libc.adopt_orphans()
         wrapper, (failure, child_end) = os.getpid(), os.pipe()
         self.pid = os.fork()

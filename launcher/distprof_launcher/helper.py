@@ -10,7 +10,7 @@ from distprof_launcher import libc
 
 
 class Helper:
-    """Runs `distprof.commands.record.<role>(assignment, channel, *descriptors)` in a fork."""
+    """Runs `distprof.commands._helpers.<role>(assignment, channel, *descriptors)` in a fork."""
 
     def __init__(self, role: str, assignment: Assignment, *descriptors: int) -> None:
         self.role = role
@@ -23,9 +23,9 @@ class Helper:
             status = 1
             try:
                 _detach(role, child_end.fileno(), *descriptors, *bell)
-                from distprof.commands import record
+                from distprof.commands import _helpers
 
-                getattr(record, role)(assignment, child_end, *descriptors)
+                getattr(_helpers, role)(assignment, child_end, *descriptors)
                 status = 0
             except Exception as error:  # noqa: BLE001 - must never return into the wrapper
                 child_end.warn(f"the {role} helper stopped: {error!r}")

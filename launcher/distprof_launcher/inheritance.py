@@ -5,6 +5,10 @@ import os
 
 from distprof.contract.errors import UserError
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Mapping
+
 _IGNORED_BY_PYTHON = (_signal.SIGPIPE, _signal.SIGXFSZ)
 
 
@@ -34,10 +38,11 @@ class Inheritance:
             _signal.signal(number, _signal.SIG_IGN if ignored else _signal.SIG_DFL)
         _signal.pthread_sigmask(_signal.SIG_SETMASK, self._blocked)
 
-    def entries_with(self, changes: dict[str, str]) -> list[bytes]:
+    def entries_with(self, changes: "Mapping[str, str | None]") -> list[bytes]:
+        """None removes a variable."""
         replaced = tuple(os.fsencode(f"{name}=") for name in changes)
         kept = [entry for entry in self.entries if not entry.startswith(replaced)]
-        return kept + [os.fsencode(f"{name}={value}") for name, value in changes.items()]
+        return kept + [os.fsencode(f"{name}={value}") for name, value in changes.items() if value]
 
 
 def _field(status: bytes, name: bytes) -> bytes:

@@ -15,6 +15,11 @@ _LAUNCHERS = ("mpirun", "mpiexec", "srun", "orterun", "prterun", "aprun", "jsrun
 def main(arguments: list[str]) -> int:
     try:
         inheritance, words = Inheritance(arguments), arguments[1:]
+        if words[:1] in (["--as-srun"], ["--as-sbatch"]):  # from the scripts in slurm/bin
+            import importlib
+
+            module = importlib.import_module(f"distprof_slurm.{words[0].removeprefix('--as-')}")
+            return int(module.main(words[1:], inheritance))
         if not _names_a_program(words):
             from distprof import commands
 
@@ -48,7 +53,8 @@ def _wrap(chosen: options.Options, command: list[str], inheritance: Inheritance)
     try:
         signals = Signals()
         preload = Preload(chosen, inheritance.environment)
-        app = application.Application(command, inheritance, preload.variables)
+        variables = {application.PROFILED: "1", options.AGGREGATOR_VARIABLE: None}
+        app = application.Application(command, inheritance, variables | preload.variables)
     except application.CannotRun as error:
         return error.report()
     except OSError as error:  # out of processes or descriptors

@@ -8,7 +8,9 @@ just the signals that the witness did not get too.
 import _signal
 import os
 import select
+import time
 
+from distprof.contract.host import read_or_empty
 from distprof_launcher import libc
 from distprof_launcher.application import Application
 
@@ -26,7 +28,7 @@ class Signals:
             _signal.signal(_signal.SIGINT, _signal.SIG_DFL)
         _signal.signal(_signal.SIGCHLD, _signal.SIG_DFL)  # if ignored, exit statuses are lost
         self.descriptor = libc.any_signal_descriptor()
-        self.told_to_end = False
+        self.told_to_end: tuple[int, int, bool] | None = None  # as in Assignment
         self._told_to_stop = False
 
         inherited = _signal.pthread_sigmask(_signal.SIG_BLOCK, _ALL)
@@ -48,7 +50,9 @@ class Signals:
             number = info.si_signo
             if number == _signal.SIGCHLD or info.si_pid == os.getpid():  # or our own SIGPIPE
                 continue
-            self.told_to_end |= number in _ENDINGS
+            if number in _ENDINGS and not self.told_to_end:
+                is_from_slurm = read_or_empty(f"/proc/{info.si_pid}/comm").startswith("slurmstepd")
+                self.told_to_end = number, time.monotonic_ns(), is_from_slurm
             if number in _STOPS or number == _signal.SIGCONT:
                 self._told_to_stop = number in _STOPS
             if app.status is not None:

@@ -25,6 +25,7 @@ _MAX_STARTS = 8  # of one kind of helper
 # How long the wrapper may outlive the application. After a failure other ranks may be blocked
 # on this one, and the launcher ends them only once the wrapper has gone.
 _AFTER_FAILURE_S, _AFTER_SUCCESS_S, _WHILE_MERGING_S = 0.9, 20.0, 600.0
+_MERGING_AFTER_FAILURE_S = 1.5  # then no rank is left to be blocked
 _AGGREGATOR_EXIT_S = 0.2
 
 
@@ -84,7 +85,7 @@ class Wrapper:
         while not done():
             allowed = _WHILE_MERGING_S if self._merging else _AFTER_SUCCESS_S
             if not self._clean or self._signals.told_to_end:
-                allowed = _AFTER_FAILURE_S
+                allowed = _MERGING_AFTER_FAILURE_S if self._merging else _AFTER_FAILURE_S
             left = min(limit, self._app.ended / 1e9 + share * allowed) - time.monotonic()
             if left <= 0:
                 return
@@ -110,6 +111,8 @@ class Wrapper:
     def _on_signal(self) -> None:
         app = self._app
         self._signals.forward_pending(app)
+        for field, value in enumerate(self._signals.told_to_end or ()):
+            self._assignment.told_to_end[field] = value
         was_running = app.status is None
         ended = app.reap({*self._helpers, self._signals.witness_pid})
         for field, amount in enumerate(app.reaped):
@@ -162,7 +165,7 @@ class Wrapper:
             self._merging = True
         elif kind == channel.JOINED:
             self._assignment.run = value
-            if self._assignment.identity.rank == 0 and self._assignment.options.collect == "stream":
+            if self._assignment.hosts_aggregator:
                 self._start("aggregator")
             self._lease("node")
             if self._wants_gpus:

@@ -98,6 +98,7 @@ static HOT void before(struct call *call) {
     case KIND_cancel:
     case KIND_request_free: return before_requests(call);
     case KIND_finalize: segment->finalising = ticks(); return;
+    case KIND_abort: call->record->tag = INT(level); return;
     case KIND_plain: return before_plain(call);
     case KIND_free: return before_free(call);
     default:
@@ -137,6 +138,15 @@ static RARE void start_tracing(void) {
     segment->is_known_mpi = abi.family != UNKNOWN, segment->state = STARTING;
 }
 
+// Slurm answers MPI_Abort by killing the sampler too, within milliseconds.
+static RARE void announce_abort(void) {
+    segment->is_aborting = true;
+    if (segment->is_unread || !ring_bell()) return;
+    for (int naps = 0; naps < 80 && __atomic_load_n(&segment->is_aborting, __ATOMIC_RELAXED); naps++)
+        nap(10000000);
+    nap(50000000); // for its write
+}
+
 // False for a call that is only to be passed on. `status` is room on the wrapper's stack.
 static HOT bool enter(struct call *call, const struct function *function, word *arguments,
                       bool is_large, any_status status) {
@@ -163,6 +173,7 @@ static HOT bool enter(struct call *call, const struct function *function, word *
     unlock();
     record->start = ticks();
     __atomic_store_n(&record->end, 0, __ATOMIC_RELEASE);
+    if (function->kind == KIND_abort) announce_abort();
     return true;
 }
 

@@ -35,6 +35,12 @@ static int64_t monotonic_ns(void) {
     return now.tv_sec * 1000000000 + now.tv_nsec;
 }
 
+static void nap(long ns) { // unlike nanosleep, this is no cancellation point and sets no errno
+    int saved = errno;
+    syscall(SYS_clock_nanosleep, CLOCK_MONOTONIC, 0, &(struct timespec){0, ns}, NULL);
+    errno = saved;
+}
+
 #if defined(__x86_64__)
 #define COUNTER_SOURCE "tsc\n"
 static HOT int64_t read_counter(void) { return __builtin_ia32_rdtsc(); }
@@ -141,7 +147,7 @@ static RARE bool make_room(struct local *t) {
         if (segment->interval || segment->is_unread || !is_heard || naps == PATIENCE)
             t->stalled_at = tail;
         else
-            syscall(SYS_clock_nanosleep, CLOCK_MONOTONIC, 0, &(struct timespec){0, NAP_NS}, NULL);
+            nap(NAP_NS);
     }
 }
 

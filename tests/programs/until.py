@@ -4,6 +4,7 @@ import sys
 import time
 from contextlib import suppress
 
+from distprof.capture import streams  # noqa: F401 - for the expression
 from distprof.capture.run_folder import RunFolder
 from distprof.contract.errors import UserError
 from distprof.model.loading import load
@@ -11,7 +12,8 @@ from distprof.model.loading import load
 deadline = time.monotonic() + 60
 while time.monotonic() < deadline:
     with suppress(UserError, LookupError):
-        job = load([RunFolder.find("distprof-out")], may_be_running=False)
+        run = RunFolder.find("distprof-out")
+        job = load([run], may_be_running=False)
         gpus = [gpu for node in job.nodes for gpu in node.gpus]
         if eval(sys.argv[1]):
             sys.exit(0)

@@ -34,6 +34,9 @@ def _job(trace: TraceWriter, job: Job) -> None:
         "lost_samples": quality.lost,
         "damaged_blocks": quality.damaged_blocks,
         "notes": "; ".join(quality.notes) or None,
+        "cause": job.first_failure and words.ending(job.first_failure),
+        "first_failed_rank": job.first_failure and job.first_failure.number,
+        **{f"slurm_{name}": value for name, value in job.slurm.items()},
         "distprof_version": __version__,
     }
     title = f"{job.id}: {words.count(job.size, 'rank')}, {job.state}"
@@ -97,7 +100,7 @@ def _rank(trace: TraceWriter, group: Track, rank: Rank, lanes: _Lanes) -> None:
         **rank.environment,
     }
     title = os.path.basename(rank.command[0])
-    if rank.exit_code != 0:
+    if rank.exit_code != 0 or rank.ending != "exit":
         title += f" ({words.ending(rank)})"
     trace.slice(trace.track("Process", group), title, rank.start, rank.end, about)
     for number, thread in enumerate(rank.mpi.threads if rank.mpi else ()):

@@ -57,7 +57,8 @@ class SegmentReader:
         )
         self._table.add(now, busy * self._clock.ns_per_tick)
 
-    def drain(self, last: bool) -> None:
+    def drain(self, last: bool) -> bool:
+        is_aborting = bool(self._segment.is_aborting)
         threads = self._live_threads()
         heads = [thread.head for thread in threads]
         now = self._clock.at(self._clock.now()) or 0
@@ -67,10 +68,13 @@ class SegmentReader:
                 self._drain_ring(lane, thread, head)
         # From where to where this sampler read, which shows what an earlier one took with it.
         self._recorder.state("mpi_drained", (self._first_tails, sum(t.tail for t in threads)))
-        if last or now >= self._next_summary:
+        if last or is_aborting or now >= self._next_summary:
             self._next_summary = now + _WAITING_NS
             self._describe()
-            self._summarise(now, last)
+            self._summarise(now, last or is_aborting)
+        if is_aborting:
+            self._segment.is_aborting = False
+        return is_aborting
 
     def _live_threads(self) -> list[Any]:
         if len(self._threads) != self._segment.threads_used:

@@ -51,8 +51,11 @@ def _text(word: str) -> str:
 
 
 class Description:
+    doorbell: int | None = None
+
     def __init__(self, context: Context) -> None:
-        rank = context.assignment
+        self._recorder, self._rank = context.recorder, (rank := context.assignment)
+        self._was_told = False
         command = [_text(word) for word in masked(rank.command[:_MAX_WORDS])]
         if (more := len(rank.command) - _MAX_WORDS) > 0:
             command.append(f"... and {more} more")
@@ -72,6 +75,14 @@ class Description:
 
     def sample(self, now: int) -> None:
         pass
+
+    def drain(self, last: bool) -> bool:
+        number, when, is_from_slurm = self._rank.told_to_end
+        if not when or self._was_told:
+            return False
+        self._was_told = True
+        self._recorder.fact("told_to_end", signal=number, time=when, by_slurm=bool(is_from_slurm))
+        return not last
 
 
 SOURCE = Description

@@ -28,13 +28,12 @@ class Mpi:
         if self._reader:
             self._reader.sample(now)
 
-    def drain(self, last: bool) -> None:
+    def drain(self, last: bool) -> bool:
         with suppress(BlockingIOError):
             for _ in range(16):
                 os.read(self._segments.bell, 1)
         self._open_new_segments()
-        if self._reader:
-            self._reader.drain(last)
+        return self._reader.drain(last) if self._reader else False
 
     def _open_new_segments(self) -> None:
         while self._opened < len(self._segments):

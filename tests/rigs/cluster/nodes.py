@@ -25,8 +25,9 @@ import gpus
 import linux
 import remote
 import rocm
-import slurm
 from remote import STATE
+
+import slurm
 
 SUBNET = "10.77.0"
 MONOTONIC_SKEW, BOOTTIME_SKEW = 1000, 1100  # seconds, times the node's number

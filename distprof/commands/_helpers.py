@@ -17,9 +17,12 @@ from distprof.contract import channel
 from distprof.contract.assignment import Assignment
 from distprof.contract.channel import Channel
 from distprof.contract.errors import UserError
+from distprof.contract.host import digest
+from distprof.contract.options import RUNS_VARIABLE
 
 if TYPE_CHECKING:
     from distprof.capture.recorder import Recorder
+    from distprof.collect.connection import Connection
     from distprof.collect.sampler import Sampler
 
 _ACKNOWLEDGED_S = 0.5  # how long a last batch waits for the aggregator
@@ -31,21 +34,31 @@ def rank(assignment: Assignment, wrapper: Channel) -> None:
     restarted = assignment.run is not None
     try:
         if not restarted:
-            output = Path(assignment.options.output).resolve()
-            assignment.run = str(RunFolder.join(output, assignment.identity).path)
+            assignment.run = str(
+                RunFolder.join(Path(assignment.options.output), assignment.identity).path
+            )
             wrapper.send(channel.JOINED, assignment.run)
+            _register(assignment)
         helper = _Helper("rank", assignment, wrapper)
-        clean = _sample_rank(helper, restarted)
+        recorder = helper.recorder()
+        sampler = helper.sampler(recorder, restarted)
+        clean = _sample_rank(sampler, recorder, wrapper)
         helper.run.mark_ended(assignment.identity.rank)
-        _conclude(helper, clean)
+        if not (assignment.outside_aggregator and sampler.link.is_connected):  # else it will merge
+            _conclude(helper, clean)
     except OSError as error:
         _disk_warning(assignment, wrapper)(error)
 
 
-def _sample_rank(helper: "_Helper", restarted: bool) -> bool:
+def _register(assignment: Assignment) -> None:
+    if (folder := assignment.environment.get(RUNS_VARIABLE)) and not assignment.identity.local_rank:
+        with suppress(OSError):  # another node was first
+            Path(folder).mkdir(0o700, exist_ok=True)
+            Path(folder, digest(assignment.run)).symlink_to(str(assignment.run))
+
+
+def _sample_rank(sampler: "Sampler", recorder: "Recorder", wrapper: Channel) -> bool:
     """Returns whether the application's exit was clean."""
-    recorder, wrapper = helper.recorder(), helper.wrapper
-    sampler = helper.sampler(recorder, restarted)
     sampler.run_until_readable(wrapper.fileno())
     kind, value = wrapper.receive()
     # A wrapper blocks every signal but SIGKILL, and the kernel passes that one on.
@@ -77,11 +90,9 @@ def node(assignment: Assignment, wrapper: Channel, listener: int) -> None:
 
     helper, members = _Helper("node", assignment, wrapper), Members(listener)
     recorder, probes = helper.recorder(), None
-    if assignment.options.collect == "stream":
+    if connection := helper.connection():
         from distprof.collect.clock_probes import ClockProbes
-        from distprof.collect.connection import Connection
 
-        connection = Connection(helper.run.rendezvous, assignment.node)
         probes = ClockProbes(connection, assignment.node, recorder)
     sampler = helper.sampler(recorder, before_flush=probes.record if probes else lambda: None)
     if probes:
@@ -90,6 +101,9 @@ def node(assignment: Assignment, wrapper: Channel, listener: int) -> None:
     if probes:
         probes.finish(_ACKNOWLEDGED_AFTER_FAILURE_S)
     sampler.finish(time.monotonic_ns(), _NODE_FLUSH_S)
+    members.close()
+    if not (assignment.outside_aggregator and sampler.link.is_connected):
+        helper.merge_if_orphaned()
 
 
 def gpu(assignment: Assignment, wrapper: Channel, listener: int) -> None:
@@ -105,6 +119,7 @@ def gpu(assignment: Assignment, wrapper: Channel, listener: int) -> None:
 
 def aggregator(assignment: Assignment, wrapper: Channel) -> None:
     _leave_pinned_core()
+    from distprof.capture.batch import run_number
     from distprof.collect.aggregator import Aggregator
     from distprof.collect.rendezvous import own_addresses
 
@@ -112,22 +127,34 @@ def aggregator(assignment: Assignment, wrapper: Channel) -> None:
     run, on_disk_error = helper.run, _disk_warning(assignment, wrapper)
     addresses = [] if identity.is_on_one_node else own_addresses()
     try:
-        server = Aggregator(run, helper.recorder(), assignment.node, addresses, on_disk_error)
+        own = {run_number(run.path.name): (run, helper.recorder())}
+        server = Aggregator(own.get, assignment.node, addresses, on_disk_error)
+        server.rendezvous.publish(run.rendezvous)
         server.serve_until_readable(wrapper.fileno())
         server.serve_until_quiet()
+        run.rendezvous.unlink(missing_ok=True)
         server.close()
-        # Ranks that were lost with their samplers stay on the roster, so no rank will merge.
-        if server.lost_a_stream and not run.is_growing() and run.close(run.roster()):
-            helper.merge()
+        if server.has_open_streams:
+            helper.merge_if_orphaned()
     except OSError as error:
         on_disk_error(error)
+
+
+def outside(assignment: Assignment, wrapper: Channel) -> None:
+    """The aggregator of distprof-srun, which is no part of the step."""
+    from distprof.commands.aggregate import Server
+
+    server = Server(Path(assignment.options.output), lambda text: wrapper.send(channel.SAY, text))
+    wrapper.send(channel.JOINED, server.aggregator.rendezvous.to_text())
+    server.aggregator.serve_until_readable(wrapper.fileno())
+    server.finish()
 
 
 class _Helper:
     def __init__(self, role: str, assignment: Assignment, wrapper: Channel) -> None:
         assert assignment.run
         self.role, self.assignment, self.wrapper = role, assignment, wrapper
-        self.run = RunFolder(Path(assignment.run))
+        self.run = RunFolder.enter(Path(assignment.run))
 
     def recorder(self) -> "Recorder":
         from distprof.capture.recorder import Recorder
@@ -155,15 +182,33 @@ class _Helper:
         from distprof.collect.link import Link
         from distprof.collect.sampler import Sampler
 
-        assignment, connection = self.assignment, None
-        if assignment.options.collect == "stream":
-            from distprof.collect.connection import Connection
-
-            connection = Connection(self.run.rendezvous, assignment.node)
+        assignment, connection = self.assignment, self.connection()
         own_file = journal.Writer(self.run.capture, f"{self.role}-{assignment.identity.rank}")
         link = Link(own_file, connection, _disk_warning(assignment, self.wrapper))
         context = sources.Context(recorder, assignment, restarted, say=self.say_once)
         return Sampler(sources.discover(self.role), context, link, before_flush)
+
+    def connection(self) -> "Connection | None":
+        if self.assignment.options.collect != "stream":
+            return None
+        from distprof.collect.connection import Connection
+        from distprof.collect.rendezvous import Rendezvous
+
+        if not (text := self.assignment.outside_aggregator):
+            return Connection(lambda: Rendezvous.read(self.run.rendezvous), self.assignment.node)
+        try:
+            given = Rendezvous.from_text(text)
+        except ValueError as error:
+            self.say_once(f"{error}; writing files instead")
+            return None
+        return Connection(lambda: given, self.assignment.node)
+
+    def merge_if_orphaned(self) -> None:
+        from distprof.collect import ending
+
+        with suppress(OSError):  # the rank's sampler has met it too
+            if ending.is_orphaned(self.run) and self.run.close(self.run.roster(), "orphaned"):
+                self.merge()
 
     def say_once(self, text: str) -> None:
         if self.run.is_news(text):
@@ -172,19 +217,17 @@ class _Helper:
     def merge(self) -> None:
         self.wrapper.send(channel.MERGING)
         _leave_pinned_core()
-        from distprof.commands.merge import write_outputs
-        from distprof.model.loading import load
-        from distprof.report import text
-
         merged = None
-        while merged != (roster := self.run.roster().ended):  # a late rank may have come and gone
-            merged = roster
-            try:
-                job = load([self.run], may_be_running=False)
-            except UserError:  # nothing could be written, and a warning has said why
-                return
-            write_outputs(job, self.run)
-        self.wrapper.send(channel.SAY, text.summary(job, self.run.trace))
+        with self.run.merging():
+            from distprof.commands.merge import finish
+
+            while merged != (ended := self.run.roster().ended):  # a late rank may have come
+                merged = ended
+                try:
+                    summary = finish(self.run)
+                except UserError:  # nothing could be written, and a warning has said why
+                    return
+        self.wrapper.send(channel.SAY, summary)
 
 
 def _disk_warning(assignment: Assignment, wrapper: Channel) -> Callable[[OSError], None]:

@@ -1,0 +1,92 @@
+"""end_a_job.py ACTION PROFILED COMMAND...: inside the cluster rig, end a job and tell how it went.
+
+Ranks 0 and 1 are on node1 and node2. This touches only processes of the rig's own nodes.
+"""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+action, profiled, *command = sys.argv[1:]
+output = Path("distprof-out/latest")
+
+
+def wait(condition, patience_s=60):
+    deadline = time.monotonic() + patience_s
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.02)
+
+
+def processes(node, *names):
+    """The rig's /proc shows only its own processes."""
+    namespace = subprocess.check_output(["on", node, "readlink", "/proc/self/ns/uts"], text=True)
+    found = []
+    for process in psutil.process_iter():
+        with suppress(psutil.Error, OSError):
+            is_there = os.readlink(f"/proc/{process.pid}/ns/uts") == namespace.strip()
+            if is_there and process.name() in names and process.status() != psutil.STATUS_ZOMBIE:
+                found.append(process)
+    return found
+
+
+def kill(victims):
+    for number in (signal.SIGSTOP, signal.SIGKILL):  # so that none sees another go
+        for process in victims:
+            with suppress(psutil.NoSuchProcess):
+                process.send_signal(number)
+
+
+OURS = ("distprof", "signal-witness", "distprof-rank", "distprof-node", "distprof-aggreg")
+job = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=sys.stderr, process_group=0)
+wait(Path("ready").exists)
+if profiled == "yes":
+    from distprof.capture.run_folder import RunFolder
+    from distprof.model.loading import load
+
+    def is_recorded():
+        with suppress(Exception):
+            ranks = load([RunFolder.find(str(output))], may_be_running=False).ranks
+            return sum("MPI_Allreduce" in rank.mpi.totals for rank in ranks) == 2
+
+    wait(is_recorded)
+
+victims = {
+    "wrapper": lambda: processes("node1", "distprof" if profiled == "yes" else "endings"),
+    "sampler": lambda: processes("node2", "distprof-rank"),
+    "aggregator": lambda: processes("node1", "distprof-aggreg"),
+    "node1": lambda: processes("node1", "endings", *OURS),
+    "node2": lambda: processes("node2", "endings", *OURS),
+    "everything": lambda: [p for n in ("node1", "node2") for p in processes(n, "endings", *OURS)],
+}.get(action, list)()
+when, started = time.time_ns(), time.monotonic()
+kill(victims)
+if action == "ctrl_c":
+    os.killpg(job.pid, signal.SIGINT)
+    if "srun" in command[0]:  # the first only makes it list its tasks
+        time.sleep(0.2)
+        os.killpg(job.pid, signal.SIGINT)
+elif action == "scancel":
+    subprocess.run(["scancel", "1"], check=True)
+elif action == "time_limit":
+    subprocess.run(["scontrol", "update", "job=1", "EndTime=now+1"], check=True)
+else:
+    Path("go").touch()
+status = job.wait()
+took = time.monotonic() - started
+
+
+def remaining():
+    return [p.name() for node in ("node1", "node2", "head") for p in processes(node, *OURS)]
+
+
+wait(lambda: not remaining(), 20)
+litter = subprocess.getoutput("for n in node1 node2; do on $n sh -c 'ls -A /dev/shm $TMPDIR'; done")
+litter = [name for name in litter.split() if "distprof" in name] + remaining()
+print(json.dumps({"status": status, "took": took, "when": when, "litter": litter}))

@@ -1,0 +1,30 @@
+// endings HOW: all ranks work in step. Once the file `go` exists, rank 1 ends as HOW says.
+#include <mpi.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+int main(int argc, char **argv) {
+    int rank, is_over = 0;
+    const char *how = argv[1];
+    MPI_Init(&argc, &argv);
+    MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+    MPI_Barrier(MPI_COMM_WORLD);
+    if (rank == 0) fclose(fopen("ready", "w"));
+    while (!is_over) {
+        usleep(20000);
+        if (rank == 1 && access("go", F_OK) == 0) {
+            if (!strcmp(how, "exit")) exit(3);
+            if (!strcmp(how, "segfault")) signal(SIGSEGV, SIG_DFL), raise(SIGSEGV);
+            if (!strcmp(how, "abort")) MPI_Abort(MPI_COMM_WORLD, 7);
+            if (!strcmp(how, "no_finalize")) _exit(0);
+            if (!strcmp(how, "sigkill")) raise(SIGKILL);
+            for (char *volatile hoard; !strcmp(how, "hoard");) memset(hoard = malloc(1 << 24), 1, 1 << 24);
+            is_over = !strcmp(how, "finish");
+        }
+        MPI_Allreduce(MPI_IN_PLACE, &is_over, 1, MPI_INT, MPI_MAX, MPI_COMM_WORLD);
+    }
+    return MPI_Finalize();
+}
