@@ -11,6 +11,7 @@ from perfetto.protos.perfetto.trace.perfetto_trace_pb2 import TrackEvent
 from perfetto.trace_builder.proto_builder import TraceProtoBuilder
 
 from benchmarks import Figure, interleaved, wall_time
+from distprof.analysis.study import Study
 from distprof.capture.run_folder import RunFolder
 from distprof.export.perfetto import layout
 from distprof.model.job import Job
@@ -37,8 +38,8 @@ def _against_builder(folder: RunFolder, shape: str) -> Figure:
     s = interleaved(
         3,
         builder=_timed(lambda: _with_builder(job)),
-        export=_timed(lambda: layout.write(job, Path(os.devnull))),
-        whole=_timed(lambda: layout.write(load([folder]), Path(os.devnull))),
+        export=_timed(lambda: layout.write(Study(job), Path(os.devnull))),
+        whole=_timed(lambda: layout.write(Study(load([folder])), Path(os.devnull))),
     )
     values = sum(len(counter.times) for rank in job.ranks for counter in rank.counters)
     ratio = s["builder"] / s["export"]

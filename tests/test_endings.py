@@ -36,11 +36,14 @@ ENDINGS = {
     "node2": ("killed", {"lost_node"}, 1),
     "everything": ("killed", {"unknown"}, None),
 }
+# These leave the other node's rank waiting for ever, also without distprof.
+NEVER_END = {("no_finalize", "srun"), ("no_finalize", "hydra"), ("exit", "hydra")}
 MATRIX = [
     (ending, launcher)
     for row, ending in enumerate(ENDINGS)
     for column, launcher in enumerate(LAUNCHERS)
-    if os.environ.get("ALL_ENDINGS") or (row + column) % 3 == 2
+    if (ending, launcher) not in NEVER_END
+    and (os.environ.get("ALL_ENDINGS") or (row + column) % 3 == 2)
 ]
 
 
@@ -63,13 +66,11 @@ def end(shell, ending, launcher, profiled):
 
 @pytest.mark.parametrize(("ending", "launcher"), MATRIX)
 def test_the_profile_survives(shell, ending, launcher):
-    if ending == "no_finalize" and launcher == "srun":
-        pytest.skip("srun leaves the other ranks waiting for ever, also without distprof")
     outcome = end(shell, ending, launcher, profiled=True)
     assert outcome["litter"] == []
     if os.environ.get("ALL_ENDINGS"):  # timed, so not by default
         bare = end(shell, ending, launcher, profiled=False)
-        print(f"\nRESULT {ending} {launcher} {bare} {outcome} {shell.only_run.trace.exists()}")
+        print(f"\n{ending} {launcher} {bare} {outcome} {shell.only_run.trace.exists()}")
         assert ending == "time_limit" or outcome["took"] < bare["took"] + 2
         assert launcher == "hydra" or outcome["status"] == bare["status"]  # Hydra's own varies
     state, causes, first = ENDINGS[ending]

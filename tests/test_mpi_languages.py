@@ -61,8 +61,10 @@ def test_arrows_cross_nodes_and_never_point_backwards(shell):
     shell.run(*cluster(), *mpi.command(4, nodes=2), "distprof", "--", app)
     with Trace(shell.only_run.trace) as trace:
         arrows = trace.rows(
-            """select a.path a, b.path b, extract_arg(s.arg_set_id, 'debug.peer'), r.ts - s.ts
+            """select a.path a, b.path b, extract_arg(call.arg_set_id, 'debug.peer'),
+            r.ts - s.ts - s.dur + 1
             from flow join slice s on s.id = slice_out join slice r on r.id = slice_in
+            join slice call on call.id = ifnull(s.parent_id, s.id)
             join path a on a.id = s.track_id join path b on b.id = r.track_id"""
         )
         broadcasts = trace.rows(

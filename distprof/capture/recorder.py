@@ -75,12 +75,12 @@ class Recorder:
         """Rename a table's series, for its earlier rows too."""
         self.fact("table", table=table.number, series=series)
 
-    def next_batch(self, last: bool = False) -> tuple[int, bytes]:
-        """Returns the batch's number and its payload."""
+    def next_batch(
+        self, last: bool = False, clocks: tuple[int, int, int] | None = None
+    ) -> tuple[int, bytes]:
+        """Returns its number and payload. `clocks` replace the monotonic, wall and CPU time."""
         body = batch.Body(
-            time.monotonic_ns(),
-            time.time_ns(),
-            time.process_time_ns(),
+            *(clocks or (time.monotonic_ns(), time.time_ns(), time.process_time_ns())),
             self.taken,
             self.skipped,
             self._facts_to_repeat + self._new_facts,

@@ -37,6 +37,7 @@ class RunFolder:
         self.capture = self.inside / "capture"
         self.trace = self.inside / "trace.pftrace"
         self.report = self.inside / "report.json"
+        self.page = self.inside / "report.html"
         self.rendezvous = self.capture / "aggregator.json"
         self._roster = self.capture / "roster"  # one byte for each rank
 

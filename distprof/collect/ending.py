@@ -3,6 +3,7 @@
 import time
 
 from distprof.capture.run_folder import RunFolder
+from distprof.contract.host import read_or_empty
 from distprof.contract.identity import Identity
 
 _POLL_S = 0.02
@@ -41,9 +42,11 @@ def is_orphaned(run: RunFolder) -> bool:
 
     False as soon as it is clear that somebody else is alive to see to it.
     """
+    if "/step_" in read_or_empty("/proc/self/cgroup"):
+        return False  # Slurm is about to kill us, and takes a second longer if it has to
     started = changed = time.monotonic()
     size, pause = run.size(), _POLL_S
-    while not (run.report.exists() and run.is_merged()):
+    while run.roster().running and not (run.report.exists() and run.is_merged()):
         time.sleep(pause := min(2 * pause, _SILENCE_S / 6))
         now = time.monotonic()
         if size != (size := run.size()):

@@ -10,7 +10,9 @@ from distprof.contract.options import OPTIONS
 
 VERBS = {
     "merge": "rebuild the trace and report of a run, from one folder or several",
-    "report": "show a run's job, nodes, ranks and data quality",
+    "report": "say why a run was slow, stuck or killed, and what to change",
+    "top": "watch a running job",
+    "view": "open a run's trace in the Perfetto UI",
     "aggregate": "collect a job's records outside it, for nodes that share no disk",
     "doctor": "say what can be measured on this machine, and how to get the rest",
 }

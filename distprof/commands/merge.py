@@ -6,12 +6,13 @@ import sys
 from pathlib import Path
 
 from distprof import export
+from distprof.analysis.study import Study
 from distprof.capture.run_folder import RunFolder, drafting
 from distprof.commands._parser import Parser
+from distprof.commands._scheduler import load_with_verdict
 from distprof.contract.errors import UserError, message
-from distprof.model.job import Job
 from distprof.model.loading import load
-from distprof.report import document, text
+from distprof.report import document, page, text
 
 
 def add_arguments(parser: Parser) -> None:
@@ -40,17 +41,16 @@ def run(arguments: argparse.Namespace) -> None:
         raise UserError(f"{target} is not a regular file; give --to the name of one")
     if any(target.resolve().is_relative_to(each.capture) for each in runs):
         raise UserError(f"{target} is inside the capture; give --to another place")
-    job = load(runs)
+    study = Study(load_with_verdict(runs))
     try:
         if arguments.to or target != runs[0].trace:
-            export.write(job, arguments.format, target)
+            export.write(study, arguments.format, target)
+            sys.stderr.write(message(f"wrote {target}"))
         else:
-            write_outputs(job, runs[0])
+            write_outputs(study, runs[0])
+            sys.stderr.write(text.summary(study, runs[0].path))
     except OSError as error:
         raise UserError(f"cannot write {target}: {error.strerror}; try --to FILE") from None
-    sys.stderr.write(
-        text.summary(job, target) if arguments.format == "perfetto" else message(f"wrote {target}")
-    )
 
 
 def _finish_unmerged(outputs: list[str]) -> None:
@@ -60,19 +60,21 @@ def _finish_unmerged(outputs: list[str]) -> None:
             folder.is_merged() or folder.is_growing()
         ):
             try:
-                sys.stderr.write(finish(folder))
+                sys.stderr.write(finish(folder, may_ask_slurm=True))
             except UserError as error:  # the other runs still get their turn
                 sys.stderr.write(message(str(error)))
 
 
-def finish(folder: RunFolder) -> str:
+def finish(folder: RunFolder, may_ask_slurm: bool = False) -> str:
     """Write all that a run gets when it ends, and return its summary."""
-    job = load([folder], may_be_running=False)
-    write_outputs(job, folder)
-    return text.summary(job, folder.path / folder.trace.name)
+    study = Study((load_with_verdict if may_ask_slurm else load)([folder], False))
+    write_outputs(study, folder)
+    return text.summary(study, folder.path)
 
 
-def write_outputs(job: Job, folder: RunFolder) -> None:
-    export.write(job, "perfetto", folder.trace)
-    with drafting(folder.report) as draft:
-        draft.write_text(document.render(job))
+def write_outputs(study: Study, folder: RunFolder) -> None:
+    """report.json comes last, since it shows others that the run is merged."""
+    export.write(study, "perfetto", folder.trace)
+    for path, view in ((folder.page, page), (folder.report, document)):
+        with drafting(path) as draft:
+            draft.write_text(view.render(study), encoding="utf-8")

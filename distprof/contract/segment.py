@@ -39,7 +39,7 @@ class Thread(Structure):
     _fields_ = _fields(
         (c_int64, "tail"),  # the sampler's, so it has a cache line to itself
         (c_int64 * 15, "padding"),
-        (c_int64, "head tid busy lost paused unnumbered"),
+        (c_int64, "head tid busy lost paused unnumbered polling_since"),
         (Record, "call fold"),  # the call that it is in (end is 0) or was in last; the open fold
         (Total * len(FUNCTIONS), "totals"),
     )

@@ -10,6 +10,13 @@ _SECOND = 10**9
 _SENT_TO_END_A_JOB = {signal.SIGHUP, signal.SIGINT, signal.SIGKILL, signal.SIGTERM}
 _SENT_TO_END_A_JOB |= {signal.SIGQUIT, signal.SIGXCPU}
 _OWN_DOING = ("exit", "signal", "mpi_abort", "no_finalize")
+_SLURM_STATES: dict[str | None, Ending] = {
+    "CANCELLED": "cancelled",
+    "PREEMPTED": "cancelled",
+    "TIMEOUT": "time_limit",
+    "DEADLINE": "time_limit",
+    "OUT_OF_MEMORY": "out_of_memory",
+}
 _UNSEEN_FOR = _SECOND * 6 // 10  # what a sampler may have lived after its last batch
 
 
@@ -62,6 +69,15 @@ def _ending(job: Job, rank: Rank, is_running: bool, all_went_well: bool) -> Endi
     if told and told.by_slurm:
         is_due = job.time_limit is not None and told.time > job.time_limit - 2 * _SECOND
         return "time_limit" if is_due else "cancelled"
+    is_from_outside = told or not rank.has_exited or rank.signal in _SENT_TO_END_A_JOB
+    if is_from_outside and (verdict := _SLURM_STATES.get(job.slurm_state)):
+        return verdict
+    if (
+        is_from_outside
+        and job.time_limit
+        and abs(rank.end - job.time_limit - 30 * _SECOND) < 31 * _SECOND
+    ):
+        return "time_limit"  # Slurm looks at its limits about twice a minute
     if rank.signal in _SENT_TO_END_A_JOB or (told and rank.exit_code != 0):
         return "terminated"
     if rank.signal:

@@ -60,6 +60,7 @@ class Rank:
     peak_rss_bytes: int | None
     counters: list[Counter]
     binding: Binding
+    profiler_cpu_s: float  # of its sampler
     mpi: Mpi | None  # None if it was not seen
     told_to_end: Told | None
     ending: Ending = "unknown"
@@ -82,6 +83,7 @@ class Node:
     has_ended: bool  # some sampler there lived to its own end
     gpus: list[Gpu]
     ranks: list[Rank]
+    profiler_cpu_s: float = 0  # of the helpers that its ranks share
 
     def ranks_on(self, gpu: Gpu) -> list[int]:
         return [rank.number for rank in self.ranks if gpu.pci in rank.binding.gpus]
@@ -108,6 +110,8 @@ class Job:
     quality: Quality
     mpi_mode: str
     time_limit: int | None  # when Slurm was going to end it
+    slurm_state: str | None  # of the job, if it ended with this run and Slurm was asked
+    has_events: bool = True  # False if only totals and roll-ups were read
     state: State = "running"
     first_failure: Rank | None = None
 

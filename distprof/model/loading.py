@@ -25,6 +25,8 @@ def load(runs: Sequence[RunFolder], may_be_running: bool = True) -> Job:
 
 
 def _build(capture: Capture, where: str) -> Job:
+    verdicts = [fact["state"] for s in capture.streams if (fact := s.fact("slurm_state"))]
+    capture.streams = [s for s in capture.streams if s.about["role"] != "scheduler"]
     if not (samplers := [s for s in capture.streams if s.about["role"] != "aggregator"]):
         raise UserError(f"{where}: the capture holds no data")
     _take_ranks_from_mpi(samplers)
@@ -42,6 +44,8 @@ def _build(capture: Capture, where: str) -> Job:
             namesakes[host] += 1
             name = host if namesakes[host] == 1 else f"{host} ({namesakes[host]})"
             nodes.append(_node(name, own, clocks[key]))
+            shared = (s.latest.cpu_ns for s in by_node[key] if s.about["role"] != "rank")
+            nodes[-1].profiler_cpu_s = sum(shared) / 1e9
     ranks = sorted((rank for node in nodes for rank in node.ranks), key=lambda rank: rank.number)
 
     about = min(samplers, key=lambda stream: stream.about["rank"]).about
@@ -56,7 +60,17 @@ def _build(capture: Capture, where: str) -> Job:
         for fact in stream.facts.get("time_limit", [])
     ]
     limit = limits[-1] if limits else None
-    return Job(about["name"], about["launcher"], size, nodes, ranks, quality, mode, limit)
+    return Job(
+        about["name"],
+        about["launcher"],
+        size,
+        nodes,
+        ranks,
+        quality,
+        mode,
+        limit,
+        verdicts[-1] if verdicts else None,
+    )
 
 
 def _take_ranks_from_mpi(all_streams: list[Stream]) -> None:
@@ -172,7 +186,9 @@ def _rank(own: list[Stream], node: str, node_clock: Clock, binding: Binding) -> 
         pid=process["pid"],
         local_rank=process["local_rank"],
         command=process["command"],
-        affinity=process["affinity"],
+        affinity=next(
+            (f["cores"] for s in reversed(own) if (f := s.fact("affinity"))), process["affinity"]
+        ),
         environment=process["environment"],
         start=node_clock.at(process["time"]),
         end=node_clock.at(ending.get("time", own[-1].latest.monotonic)),
@@ -182,6 +198,7 @@ def _rank(own: list[Stream], node: str, node_clock: Clock, binding: Binding) -> 
         peak_rss_bytes=_greatest(ending.get("peak_rss"), readings.get("Peak RSS")),
         counters=series,
         binding=binding,
+        profiler_cpu_s=sum(stream.latest.cpu_ns for stream in own) / 1e9,
         told_to_end=Told(told["signal"], node_clock.at(told["time"]), told["by_slurm"])
         if told
         else None,

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from distprof.contract.records import MIXED, PART, Role
 from distprof.model.clock import Clock
 
 ALL_TIME = (-(1 << 62), 1 << 62)
+POLLS = ("MPI_Test", "MPI_Iprobe", "MPI_Improbe")  # how their names start
 _CHUNK_ROWS = 1 << 17
 
 
@@ -52,7 +54,14 @@ class Thread:
     time_ns: int  # in MPI
     call: Call | None  # the one that it was in when last seen, or else its latest
     unwritten: list[Call]  # its open fold and open call, which no ring has had yet
+    polling_since: int | None  # if all its calls since then were polls that found nothing
     blocks: list[StoredBlock]
+
+    @cached_property
+    def spans(self) -> NDArray[np.int64]:
+        """The earliest and latest time of each block, on the node's clock."""
+        spans = [(block.about.earliest, block.about.latest) for block in self.blocks]
+        return np.array(spans, np.int64).reshape(-1, 2)
 
     @property
     def rows(self) -> int:
@@ -82,6 +91,14 @@ class Mpi:
     def time_ns(self) -> int:
         return sum(total.time_ns for total in self.totals.values())
 
+    @cached_property
+    def main(self) -> Thread | None:
+        """The thread that called MPI_Init, unless it leaves nearly all calls to another."""
+        if not self.threads:
+            return None
+        busiest = max(self.threads, key=lambda thread: thread.rows)
+        return self.threads[0] if self.threads[0].rows * 100 >= busiest.rows else busiest
+
     @property
     def abort(self) -> Call | None:
         """Its `tag` is the error code."""
@@ -110,8 +127,7 @@ class Mpi:
     def _blocks_in(self, thread: Thread, window: tuple[int, int]) -> list[StoredBlock]:
         if window == ALL_TIME or not thread.blocks:
             return thread.blocks
-        spans = np.array([(b.about.earliest, b.about.latest) for b in thread.blocks], np.int64)
-        earliest, latest = self.clock.to_job(spans.ravel()).reshape(-1, 2).T
+        earliest, latest = self.clock.to_job(thread.spans.ravel()).reshape(-1, 2).T
         return [
             thread.blocks[i]
             for i in np.flatnonzero((latest >= window[0]) & (earliest <= window[1]))
@@ -171,9 +187,11 @@ def assemble(own: list[Stream], clock: Clock, ended: int | None) -> Mpi | None:
         return Call(clock.at(values[0]), at(values[1]), *map(int, values[2:]))
 
     threads = []
-    for tid, time_ns, *_, latest, fold in state["threads"]:
+    for tid, time_ns, *_, polling_since, latest, fold in state["threads"]:
         call = call_from(latest)
-        thread = Thread(tid, time_ns, call, list(filter(None, [call_from(fold)])), [])
+        thread = Thread(
+            tid, time_ns, call, list(filter(None, [call_from(fold)])), at(polling_since), []
+        )
         if call and call.function >= len(functions):
             raise ValueError(call)
         if call and call.end is None:

@@ -4,8 +4,9 @@ import itertools
 import signal
 from collections.abc import Iterable
 
-from distprof.contract.records import WORLD
-from distprof.model.job import Node, Rank
+from distprof.contract.records import ANY, NOBODY, WORLD, Role
+from distprof.model.job import Job, Node, Rank
+from distprof.model.mpi import Call
 
 
 def ranges(numbers: Iterable[int], most: int | None = None) -> str:
@@ -51,7 +52,7 @@ def duration(seconds: float) -> str:
     for unit, scale in (("s", 1), ("ms", 1e3)):
         if seconds * scale >= 1:
             return f"{seconds * scale:.3g} {unit}"
-    return f"{seconds * 1e6:.0f} us"
+    return f"{seconds * 1e6:.0f} us" if seconds else "0"
 
 
 def ending(rank: Rank) -> str:
@@ -70,6 +71,33 @@ def ending(rank: Rank) -> str:
         "unknown": "ending not seen",
         "running": "running",
     }.get(rank.ending, status if rank.has_exited else "told to end, and then not seen")
+
+
+def call(name: str, record: Call) -> str:
+    """`MPI_Recv from rank 0, tag 7`"""
+    if record.role in (Role.SEND, Role.SEND_DONE, Role.POSTED, Role.RECEIVE, Role.PROBE):
+        way = "to" if record.role in (Role.SEND, Role.SEND_DONE) else "from"
+        if record.peer != NOBODY:
+            name += f" {way} {'any rank' if record.peer == ANY else f'rank {record.peer}'}"
+        name += f", tag {record.tag}" if record.tag >= 0 else ""
+    return name if record.comm in (0, WORLD) else f"{name} on communicator {record.comm:016x}"
+
+
+def finding_title(kind: str, cost_s: float, job: Job) -> str:
+    title = kind.replace("_", " ").replace("gpu", "GPU")
+    if cost_s and kind != "crash":
+        title += (
+            f", {duration(cost_s)} ({min(1, cost_s * 1e9 / max(1, job.end - job.start)):.0%} of "
+            "the run)"
+        )
+    return title[0].upper() + title[1:]
+
+
+def listed(names: Iterable[str], most: int = 3) -> str:
+    *others, last = every = list(names)
+    if len(every) > most:
+        return f"{', '.join(every[:most])} and {len(every) - most:,} more"
+    return f"{', '.join(others)} and {last}" if others else last
 
 
 def communicator(identity: int) -> str:

@@ -4,16 +4,25 @@ import dataclasses
 import json
 from typing import Any
 
+from distprof.analysis import resources
+from distprof.analysis.blame import KINDS
+from distprof.analysis.findings import Finding
+from distprof.analysis.study import Study
 from distprof.contract.records import NOBODY, Role
 from distprof.model import words
-from distprof.model.job import Gpu, Job, Node, Rank
+from distprof.model.job import Gpu, Node, Rank
 from distprof.model.mpi import Call, Mpi
 
 SCHEMA = 1
 
 
-def render(job: Job) -> str:
-    document = {
+def render(study: Study) -> str:
+    return json.dumps(build(study), indent=1) + "\n"
+
+
+def build(study: Study) -> dict[str, Any]:
+    job = study.job
+    return {
         "schema": SCHEMA,
         "job": {
             "id": job.id,
@@ -26,12 +35,27 @@ def render(job: Job) -> str:
             "first_failed_rank": job.first_failure.number if job.first_failure else None,
             "slurm": job.slurm or None,
             "missing_ranks": job.missing_ranks,
+            "energy_j": resources.job_energy_j(job),
+            "window_s": [(time - job.start) / 1e9 for time in study.window],
         },
+        "efficiency": study.efficiency and study.efficiency._asdict(),
+        "findings": [_finding(finding) for finding in study.findings],
         "nodes": [_node(node) for node in job.nodes],
-        "ranks": [_rank(rank) for rank in job.ranks],
+        "ranks": [_rank(rank) | _waits(study, place) for place, rank in enumerate(job.ranks)],
         "quality": dataclasses.asdict(job.quality),
     }
-    return json.dumps(document, indent=1) + "\n"
+
+
+def _finding(finding: Finding) -> dict[str, Any]:
+    return {name: value for name, value in vars(finding).items() if name != "times"}
+
+
+def _waits(study: Study, place: int) -> dict[str, Any]:
+    if not study.job.ranks[place].mpi:
+        return {}
+    waited = dict(zip(KINDS, (study.waits.waited[:, place] / 1e9).tolist(), strict=True))
+    caused = float(study.waits.caused[place]) / 1e9
+    return {"useful_s": float(study.useful_s[place]), "waited_s": waited, "caused_wait_s": caused}
 
 
 def _node(node: Node) -> dict[str, Any]:
@@ -40,6 +64,7 @@ def _node(node: Node) -> dict[str, Any]:
         "clock_error_ns": node.clock_error_ns,
         "clock_drift_ppm": node.clock_drift_ppm,
         **node.info,
+        "energy_j": resources.node_energy_j(node),
         "agents": node.agents,
         "gpus": [_gpu(gpu) for gpu in node.gpus],
     }

@@ -3,41 +3,67 @@
 import os
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from distprof.analysis import resources
+from distprof.analysis.study import Study
 from distprof.capture import gpu_series
 from distprof.contract.errors import printable
 from distprof.model import words
-from distprof.model.job import Gpu, Job, Rank
+from distprof.model.job import Job, Rank
+from distprof.model.mpi import ALL_TIME
+from distprof.report import tables
 
 _MOST_ROWS = 32
-_MOST_ENDINGS = 4
+_MOST_ENDINGS, _MOST_FINDINGS = 4, 3
 
 
-def summary(job: Job, trace: Path) -> str:
+def summary(study: Study, folder: Path) -> str:
     """What a run prints when it ends."""
-    first, *rest = *_overview(job), _trace_line(trace)
+    first, *rest = *_answer(study, _MOST_FINDINGS), *_files(folder)
     return _joined([f"distprof: {first}", *(f"  {line}" for line in rest)])
 
 
-def report(job: Job, trace: Path | None) -> str:
-    first, *rest = _overview(job)
-    lines = [first, *(f"  {line}" for line in rest), "", *_node_table(job), "", *_rank_table(job)]
-    if any(gpu.counters for node in job.nodes for gpu in node.gpus):
-        lines += ["", *_gpu_table(job)]
-    return _joined([*lines, "", _trace_line(trace)] if trace else lines)
+def report(study: Study, folder: Path | None) -> str:
+    first, *rest = _answer(study, len(study.findings))
+    lines = [first, *(f"  {line}" for line in rest)]
+    for table in tables.all_of(study):
+        lines += ["", *_aligned(table)]
+    return _joined([*lines, "", *_files(folder)] if folder else lines)
 
 
 def _joined(lines: list[str]) -> str:
     return "".join(f"{printable(line)}\n" for line in lines)
 
 
-def _trace_line(trace: Path) -> str:
-    return f"Trace: {trace} (open it at https://ui.perfetto.dev)"
+def _files(folder: Path) -> list[str]:
+    return [
+        f"Report: {folder}/report.html",
+        f"Trace: {folder}/trace.pftrace (open it at https://ui.perfetto.dev, or: distprof view)",
+    ]
 
 
-def _overview(job: Job) -> Iterator[str]:
+def _answer(study: Study, most: int) -> Iterator[str]:
+    first, *details = overview(study)
+    endings = list(_endings(study.job))
+    yield from (first, *details[: len(endings)])
+    for number, finding in enumerate(study.findings[:most], 1):
+        yield (
+            f"{number}. {words.finding_title(finding.kind, finding.cost_s, study.job)}: "
+            f"{finding.summary}"
+        )
+        yield f"   {finding.advice}"
+    if more := len(study.findings[most:]):
+        yield f"... and {words.count(more, 'more finding')}; see: distprof report"
+    if not study.findings:
+        yield "No findings."
+    yield from details[len(endings) :]
+
+
+def overview(study: Study) -> Iterator[str]:
+    """A headline, and then a line for each topic."""
+    job = study.job
     programs = list(dict.fromkeys(os.path.basename(rank.command[0]) for rank in job.ranks))
     verb = {"completed": "completed in", "running": "running for"}.get(
         job.state, f"{job.state} after"
@@ -48,6 +74,15 @@ def _overview(job: Job) -> Iterator[str]:
         f"{verb} {words.duration((job.end - job.start) / 1e9)}"
     )
     yield from _endings(job)
+    if study.asked != ALL_TIME:
+        yield "Window: from {} to {}".format(
+            *(words.duration((t - job.start) / 1e9) for t in study.window)
+        )
+    if (pop := study.efficiency) and len(job.ranks) > 1:
+        yield (
+            f"Parallel efficiency: {pop.parallel:.0%} (load balance {pop.load_balance:.0%}, "
+            f"communication {pop.communication:.0%})"
+        )
     yield from _spread("CPU", job.ranks, _cpu_share, lambda share: f"{share:.0%}")
     yield from _spread("Time in MPI", job.ranks, _mpi_share, lambda share: f"{share:.0%}")
     if (
@@ -59,6 +94,8 @@ def _overview(job: Job) -> Iterator[str]:
         yield f"MPI was not seen{where}: the program uses none, or has it linked statically"
     yield from _spread("Peak RSS", job.ranks, lambda rank: rank.peak_rss_bytes, words.size)
     yield from _gpus(job)
+    if joules := resources.job_energy_j(job):
+        yield f"Energy: {words.energy(joules)}, of the parts that have a meter"
     yield from _quality(job)
 
 
@@ -122,8 +159,6 @@ def _gpus(job: Job) -> Iterator[str]:
     if busy := [c.mean for gpu in gpus if (c := gpu.counters.get(gpu_series.GFX_BUSY))]:
         low, high = f"{min(busy):.0f}%", f"{max(busy):.0f}%"
         parts.append(f"{low if low == high else f'{low} to {high}'} busy")
-    if joules := sum(gpu.energy_j or 0 for gpu in gpus):
-        parts.append(words.energy(joules))
     yield f"GPUs: {', '.join(parts)}"
 
 
@@ -143,65 +178,10 @@ def _quality(job: Job) -> Iterator[str]:
     yield from (f"Note: {note}" for note in quality.notes[:_MOST_ENDINGS])
 
 
-def _node_table(job: Job) -> Iterator[str]:
-    rows = [
-        (
-            node.name,
-            words.ranges((rank.number for rank in node.ranks), 4),
-            f"{node.info['cpus']} x {node.info['cpu_model']}" if node.info else "-",
-            words.size(node.info["memory_bytes"]) if node.info else "-",
-            words.clock(node),
-        )
-        for node in job.nodes
-    ]
-    return _table(("Node", "Ranks", "CPUs", "Memory", "Clock"), rows)
-
-
-def _rank_table(job: Job) -> Iterator[str]:
-    rows = [
-        (
-            str(rank.number),
-            rank.node,
-            words.duration((rank.end - rank.start) / 1e9),
-            "-" if rank.cpu_s is None else words.duration(rank.cpu_s),
-            "-" if rank.peak_rss_bytes is None else words.size(rank.peak_rss_bytes),
-            words.ranges(rank.affinity, 4),
-            words.ending(rank),
-        )
-        for rank in job.ranks
-    ]
-    return _table(("Rank", "Node", "Wall", "CPU", "Peak RSS", "Cores", "Ending"), rows)
-
-
-def _gpu_table(job: Job) -> Iterator[str]:
-    def cell(gpu: Gpu, name: str, peak: bool = False) -> str:
-        if not (counter := gpu.counters.get(name)):
-            return "-"
-        return words.quantity(counter.values.max() if peak else counter.mean, counter.unit)
-
-    rows = [
-        (
-            f"{node.name} {gpu.index}",
-            gpu.pci,
-            words.ranges(node.ranks_on(gpu), 4) or "-",
-            cell(gpu, gpu_series.GFX_BUSY),
-            cell(gpu, gpu_series.POWER),
-            cell(gpu, gpu_series.TEMPERATURE, peak=True),
-            cell(gpu, gpu_series.MEMORY, peak=True),
-            words.energy(gpu.energy_j) if gpu.energy_j else "-",
-        )
-        for node in job.nodes
-        for gpu in node.gpus
-        if gpu.counters
-    ]
-    titles = "GPU", "Address", "Ranks", "Busy", "Power", "Hottest", "Peak memory", "Energy"
-    return _table(titles, rows)
-
-
-def _table(titles: Sequence[str], rows: Sequence[Sequence[str]]) -> Iterator[str]:
-    shown = [titles, *([printable(cell) for cell in row] for row in rows[:_MOST_ROWS])]
+def _aligned(table: tables.Table) -> Iterator[str]:
+    shown = [table.titles, *([printable(cell) for cell in row] for row in table.rows[:_MOST_ROWS])]
     widths = [max(map(len, column)) for column in zip(*shown, strict=True)]
     for row in shown:
         yield "  ".join(map(str.ljust, row, widths)).rstrip()
-    if len(rows) > _MOST_ROWS:
-        yield f"... and {len(rows) - _MOST_ROWS:,} more; --json lists all"
+    if len(table.rows) > _MOST_ROWS:
+        yield f"... and {len(table.rows) - _MOST_ROWS:,} more; --json lists all"

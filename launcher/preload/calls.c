@@ -188,6 +188,8 @@ static HOT int leave(struct call *call, int result) {
 
     bool is_landmark = call->function->kind <= KIND_pcontrol;
     bool is_fruitless = !result && ((HAS(flag) && !*(int *)ARG(flag)) || (HAS(done) && !*(int *)ARG(done)));
+    if (!is_fruitless || !t->shared->polling_since)
+        t->shared->polling_since = is_fruitless ? record->start : 0;
     bool is_skipped = (is_paused || segment->is_outside_window) && !is_landmark;
     call->is_kept = !is_skipped && (fits_budget(t, record->start, end, is_fruitless) || is_landmark);
     if (call->is_kept && unlikely(t->shared->fold.number)) close_fold(t);

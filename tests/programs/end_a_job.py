@@ -89,4 +89,6 @@ def remaining():
 wait(lambda: not remaining(), 20)
 litter = subprocess.getoutput("for n in node1 node2; do on $n sh -c 'ls -A /dev/shm $TMPDIR'; done")
 litter = [name for name in litter.split() if "distprof" in name] + remaining()
+if profiled == "yes" and action in ("scancel", "time_limit"):  # while Slurm is still there
+    subprocess.run(["distprof", "report", output], stdout=sys.stderr, check=True)
 print(json.dumps({"status": status, "took": took, "when": when, "litter": litter}))

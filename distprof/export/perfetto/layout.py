@@ -5,25 +5,29 @@ import shlex
 from pathlib import Path
 
 from distprof import __version__
+from distprof.analysis.findings import Finding
+from distprof.analysis.study import Study
 from distprof.capture import gpu_series
 from distprof.capture.series import DETAILS
 from distprof.export.perfetto import mpi
 from distprof.export.perfetto.encoder import TraceWriter, Track
 from distprof.model import timeline, words
 from distprof.model.counters import Counter
-from distprof.model.job import Gpu, Job, Node, Rank
+from distprof.model.job import Gpu, Node, Rank
 
 _Lanes = dict[int, Track]  # by the identity of an MPI thread
 _LEADING = ("% in MPI", "CPU", "Memory", "RSS", "Network In", "Network Out")
 
 
-def write(job: Job, path: Path) -> None:
+def write(study: Study, path: Path) -> None:
     with path.open("wb") as file:
-        _job(TraceWriter(file), job)
+        _job(TraceWriter(file), study)
 
 
-def _job(trace: TraceWriter, job: Job) -> None:
-    root = trace.track("job")
+def _job(trace: TraceWriter, study: Study) -> None:
+    job, root = study.job, trace.track("job")
+    for finding in study.findings:
+        _finding(trace, trace.track("Findings", root), finding)
     quality = job.quality
     about: dict[str, object] = {
         "id": job.id,
@@ -49,6 +53,13 @@ def _job(trace: TraceWriter, job: Job) -> None:
     calls = timeline.build(job)
     mpi.write(trace, calls, [lanes[id(thread)] for _, thread in calls.lanes])
     trace.finish()
+
+
+def _finding(trace: TraceWriter, track: Track, finding: Finding) -> None:
+    about = {name: getattr(finding, name) for name in ("kind", "cause", "cost_s", "advice")}
+    about["ranks"] = words.ranges(finding.ranks)
+    for start, end in finding.times:
+        trace.slice(track, f"{finding.kind}: {finding.summary}", start, end, about)
 
 
 def _node(trace: TraceWriter, group: Track, node: Node, lanes: _Lanes) -> None:

@@ -28,6 +28,10 @@ def write(trace: TraceWriter, timeline: Timeline, tracks: list[Track]) -> None:
     marks = np.where(events["role"] == Role.RECEIVE, events["end"] - 1, events["start"] + 1)
     marks[receives] = np.maximum(marks[receives], events["start"][sends] + 2)
 
+    # It draws the arrow from the end of a slice, so a send that is still going on needs one too.
+    needs_mark = np.zeros(len(arrows), bool)
+    needs_mark[receives], needs_mark[sends] = True, events["end"][sends] > marks[receives]
+
     names, name_indices = timeline.names()
     name_ids = trace.names([*names, "sent", "received"])
     communicators = np.unique(events["comm"])
@@ -61,7 +65,7 @@ def write(trace: TraceWriter, timeline: Timeline, tracks: list[Track]) -> None:
                 "time_in_mpi_ns": _only(is_fold, chunk["bytes"]),
                 "function": Labels(_only(is_fold, function_ids[chunk["function"]])),
             },
-            arrows_from=_only(is_send, arrow),
+            arrows_from=_only(is_send & ~needs_mark[rows], arrow),
         )
         trace.events(calls, ~is_part)
         own = {
@@ -75,10 +79,10 @@ def write(trace: TraceWriter, timeline: Timeline, tracks: list[Track]) -> None:
             marks[rows],
             None,
             own,
-            calls.arrows_from,
+            _only(is_send, arrow),
             _only(is_receive, arrow),
         )
-        trace.events(instants, np.where(is_part, is_send | is_receive, is_receive & (arrow > 0)))
+        trace.events(instants, np.where(is_part, is_send | is_receive, needs_mark[rows]))
 
 
 def _only(condition: NDArray[np.bool_], column: NDArray[Any]) -> NDArray[Any]:

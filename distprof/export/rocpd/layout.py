@@ -6,6 +6,7 @@ import sqlite3
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from distprof.analysis.study import Study
 from distprof.contract.host import digest
 from distprof.export.rocpd import mpi, names
 from distprof.export.rocpd.database import Database
@@ -22,7 +23,8 @@ class Owner(NamedTuple):
     tid: int
 
 
-def write(job: Job, path: Path) -> None:
+def write(study: Study, path: Path) -> None:
+    job = study.job
     try:
         database = Database(path, f"{job.id} {job.start}")
         owners = {rank: owner for node in job.nodes for rank, owner in _node(database, job, node)}

@@ -51,9 +51,9 @@ class SegmentReader:
         readings = [(t.busy, t.call.end, t.call.start) for t in self._live_threads()]
         tick = self._clock.now()
         late = max(0, (self._clock.at(tick) or 0) - now) / self._clock.ns_per_tick
-        busy = sum(
+        busy = max(
             total + (0 if end else max(0, tick - late - start) * bool(start))
-            for total, end, start in readings
+            for total, end, start in readings or [(0, 1, 0)]
         )
         self._table.add(now, busy * self._clock.ns_per_tick)
 
@@ -141,6 +141,7 @@ class SegmentReader:
                     t.lost,
                     t.paused,
                     t.unnumbered,
+                    self._clock.at(t.polling_since),
                     call,
                     self._record(t.fold) if t.fold.number else None,
                 ]
@@ -149,8 +150,8 @@ class SegmentReader:
         }
         if (
             last
-            or any(not end and now - (start or now) > _WAITING_NS for start, end, *_ in calls)
-            or any(t.fold.number for t in threads)
+            or any(now - (start or now) > _WAITING_NS for start, *_ in calls)
+            or any(t.polling_since for t in threads)
         ):
             state |= self._awaited()
         self._recorder.state("mpi", state)

@@ -1,0 +1,58 @@
+"""The first rank to fail."""
+
+from collections.abc import Iterator
+
+from distprof.analysis import series
+from distprof.analysis.findings import Finding
+from distprof.analysis.series import SECOND
+from distprof.analysis.study import Study
+from distprof.model import endings, words
+
+_ADVICE = {
+    "exit": "Read that rank's own messages; the other ranks only followed it.",
+    "signal": "Run that rank under a debugger, or keep its core file (ulimit -c unlimited).",
+    "mpi_abort": "Read what that rank printed before it gave up.",
+    "no_finalize": "Have every path out of the program call MPI_Finalize or MPI_Abort.",
+    "out_of_memory": "Ask for more memory (--mem), or put fewer ranks on a node.",
+    "lost_node": "Tell the site about {node}, and avoid it (--exclude).",
+    "terminated": "Something outside killed it; look for the OOM killer in dmesg on {node}.",
+}
+
+
+def find(study: Study) -> Iterator[Finding]:
+    job, rank = study.job, study.job.first_failure
+    if not rank or rank.ending not in _ADVICE or rank.end > study.asked[1]:
+        return
+    if rank.ending == "terminated" and (rank.told_to_end or study.stalls or not _was_alone(study)):
+        return  # somebody ended the whole job
+    when = endings.moment(rank)
+    summary = (
+        f"Rank {rank.number} on {rank.node} failed first, after "
+        f"{words.duration((when - job.start) / SECOND)}: {words.ending(rank)}."
+    )
+    evidence: dict[str, object] = {"exit_code": rank.exit_code, "signal": rank.signal}
+    if rank.mpi and (thread := rank.mpi.main) and (call := thread.call) and not rank.mpi.abort:
+        evidence["last_mpi_call"] = name = rank.mpi.name(call)
+        summary += (
+            f" {'Its last MPI call was' if call.end else 'It was in'} {words.call(name, call)}."
+        )
+    if (rss := series.named(rank.counters, "RSS")) and len(alive := rss.values[rss.values > 0]):
+        evidence["rss_bytes"] = int(alive[-1])
+        summary += f" It held {words.size(alive[-1])}."
+    advice = _ADVICE[rank.ending].format(node=rank.node)
+    yield Finding(
+        "crash",
+        [rank.number],
+        rank.ending,
+        (job.end - job.start) / SECOND,
+        summary,
+        advice,
+        [(when, job.end)],
+        evidence,
+    )
+
+
+def _was_alone(study: Study) -> bool:
+    """Whether its death came clearly before any other rank's."""
+    moments = sorted(map(endings.moment, study.job.ranks))
+    return len(moments) == 1 or moments[1] - moments[0] > SECOND / 1000

@@ -1,0 +1,98 @@
+"""Ranks that are stuck in MPI, and the rank or cycle that holds them."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from distprof.analysis import stalls
+from distprof.analysis.findings import Finding
+from distprof.analysis.series import SECOND
+from distprof.analysis.stalls import Stall
+from distprof.analysis.study import Study
+from distprof.model import words
+from distprof.model.job import Job
+
+_MOST_GROUPS = 4
+
+
+def find(study: Study) -> Iterator[Finding]:
+    job, stuck = study.job, study.stalls
+    if not stuck:
+        return
+    awaited = stalls.awaited(job, stuck)
+    everybody = set().union(*set(awaited.values()))
+    if culprits := sorted(everybody - awaited.keys()):
+        cause, advice = (
+            "never_came",
+            f"Find out what keeps {words.ranks(culprits)} from the same call.",
+        )
+    elif culprits := _in_cycle(stuck, awaited):
+        cause = "deadlock"
+        advice = (
+            "Have all ranks make matching calls in one order, or use MPI_Sendrecv or MPI_Irecv."
+        )
+    else:
+        cause, advice = "unknown", "All ranks that it needs seem to be there: check the network."
+
+    groups = defaultdict(list)
+    for stall in stuck:
+        groups[words.call(stall.name, stall.call)].append(stall)
+    ordered = sorted(groups.items(), key=lambda group: -len(group[1]))
+    parts = [
+        _describe(call, group, first=index == 0)
+        for index, (call, group) in enumerate(ordered[:_MOST_GROUPS])
+    ]
+    if rest := sum(len(group) for _, group in ordered[_MOST_GROUPS:]):
+        parts.append(f"{rest:,} more wait in other calls")
+    if cause == "never_came":
+        parts.append(_whereabouts(job, culprits))
+    summary = "; ".join(parts) + "." + " They wait for each other." * (cause == "deadlock")
+
+    since, until = min(stall.since for stall in stuck), max(stall.until for stall in stuck)
+    evidence: dict[str, object] = {
+        "groups": [
+            {"call": call, "ranks": [s.rank.number for s in group]} for call, group in ordered
+        ]
+    }
+    yield Finding(
+        "hang",
+        culprits,
+        cause,
+        (until - since) / SECOND,
+        summary[0].upper() + summary[1:],
+        advice,
+        [(since, until)],
+        evidence,
+    )
+
+
+def _describe(call: str, group: list[Stall], first: bool) -> str:
+    who, is_one = words.ranks([stall.rank.number for stall in group]), len(group) == 1
+    if not first:
+        return f"{who} {'is' if is_one else 'are'} in {call}"
+    waited = words.duration(max(stall.until - stall.since for stall in group) / SECOND)
+    return f"{who} {'has' if is_one else 'have'} waited {waited} in {call}"
+
+
+def _whereabouts(job: Job, culprits: list[int]) -> str:
+    who = words.ranks(culprits)
+    if not (rank := next((rank for rank in job.ranks if rank.number == culprits[0]), None)):
+        return f"{who} never started"
+    if rank.has_exited and rank.end < job.end - stalls.patience_ns(job):
+        return f"{who} had ended ({words.ending(rank)})"
+    if rank.mpi and rank.mpi.main and (call := rank.mpi.main.call):
+        return f"{who} never came, and last called {rank.mpi.name(call)}"
+    return f"{who} never came"
+
+
+def _in_cycle(stuck: list[Stall], awaited: dict[int, frozenset[int]]) -> list[int]:
+    """Those that stay when ranks that nobody awaits are taken away, again and again."""
+    remaining = {rank for rank, others in awaited.items() if others}
+    while remaining != (wanted := remaining & set().union(*{awaited[r] for r in remaining})):
+        remaining = wanted
+    # Of a crowd in a collective and a few who are elsewhere, the few are the odd ones.
+    crowds = defaultdict(set)
+    for stall in stuck:
+        if stall.is_collective:
+            crowds[stall.name, stall.call.comm, stall.call.number].add(stall.rank.number)
+    crowd: set[int] = max(crowds.values(), key=len, default=set())
+    return sorted(remaining - crowd or remaining)

@@ -1,0 +1,106 @@
+"""Ranks that were stuck in one MPI call when last seen, and whom each was waiting for."""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+from distprof.analysis import series
+from distprof.analysis.series import SECOND
+from distprof.contract.records import WORLD, Role
+from distprof.model.job import Job, Rank
+from distprof.model.mpi import Call
+
+_COLLECTIVE = (Role.COLLECTIVE, Role.COLLECTIVE_DONE, Role.COLLECTIVE_STARTED)
+_FROM_OUTSIDE = ("running", "terminated", "cancelled", "time_limit", "unknown")
+
+
+class Stall(NamedTuple):
+    rank: Rank
+    name: str
+    call: Call
+    since: int
+    until: int
+
+    @property
+    def is_collective(self) -> bool:
+        return self.call.role in _COLLECTIVE or self.name in (
+            "MPI_Finalize",
+            "MPI_Init",
+            "MPI_Init_thread",
+        )
+
+
+def patience_ns(job: Job) -> float:
+    """How long a wait must last to be called a hang."""
+    return min(60 * SECOND, max(SECOND, (job.end - job.start) / 10))
+
+
+def find(job: Job) -> list[Stall]:
+    patience = patience_ns(job)
+    stalls = filter(None, (current(rank) for rank in job.ranks if rank.ending in _FROM_OUTSIDE))
+    return [stall for stall in stalls if stall.until - stall.since >= patience]
+
+
+def current(rank: Rank) -> Stall | None:
+    """The call or polling loop that the rank was in when last seen, however briefly."""
+    if not (mpi := rank.mpi) or not (thread := mpi.main) or not (call := thread.call):
+        return None
+    if (since := thread.polling_since) and mpi.seen - call.start < SECOND / 10:
+        share = series.mean(series.named(rank.counters, "% in MPI"), (since, mpi.seen))
+        if (share or 0) > 25:  # else it only looks now and then, between its work
+            if not call.comm and mpi.pending:
+                call = call._replace(**mpi.pending[0]._asdict())
+            return Stall(rank, mpi.name(call), call, since, mpi.seen)
+    return None if call.end else Stall(rank, mpi.name(call), call, call.start, mpi.seen)
+
+
+def awaited(job: Job, stalls: list[Stall]) -> dict[int, frozenset[int]]:
+    """By rank number. The ranks in one collective share one set."""
+    by_number = {rank.number: rank for rank in job.ranks}
+    groups = defaultdict(list)
+    result = {}
+    for stall in stalls:
+        if stall.is_collective:
+            groups[stall.name, stall.call.comm, stall.call.number].append(stall.rank.number)
+        else:
+            result[stall.rank.number] = _peers(stall, by_number)
+    for (name, comm, number), present in groups.items():
+        absent = {r.number for r in job.ranks if _is_absent(r, name, comm, number)}
+        if comm in (0, WORLD):
+            absent.update(job.missing_ranks)
+        result |= dict.fromkeys(present, frozenset(absent.difference(present)))
+    return result
+
+
+def _is_absent(rank: Rank, name: str, comm: int, number: int) -> bool:
+    if not (mpi := rank.mpi):
+        return comm in (0, WORLD)
+    if not comm:
+        return not (mpi.finalising if name == "MPI_Finalize" else mpi.initialised)
+    if comm not in mpi.collectives:
+        return comm == WORLD
+    stall = current(rank)
+    is_in_another = (
+        stall and stall.is_collective and (stall.call.comm, stall.call.number) == (comm, number)
+    )
+    return mpi.collectives[comm] < number or bool(is_in_another)
+
+
+def _peers(stall: Stall, by_number: dict[int, Rank]) -> frozenset[int]:
+    assert stall.rank.mpi
+    pending, own = stall.rank.mpi.pending, stall.rank.number
+    if not (stall.name.endswith(("all", "any", "some")) and pending):
+        return frozenset({stall.call.peer} if stall.call.peer >= 0 else ())
+
+    def count(rank: Rank | None, peer: int, column: int) -> int:
+        return (
+            int(rank.mpi.peers[rank.mpi.peers[:, 0] == peer, column].sum())
+            if rank and rank.mpi
+            else 0
+        )
+
+    # Some of the requests may have completed inside the call. Surely not those never sent.
+    senders = {m.peer for m in pending if m.peer >= 0 and m.role == Role.POSTED}
+    silent = {p for p in senders if count(by_number.get(p), own, 1) <= count(stall.rank, p, 3)}
+    return frozenset(
+        silent or {m.peer for m in pending if m.peer >= 0 and m.role < Role.COLLECTIVE}
+    )

@@ -1,0 +1,79 @@
+"""A job and a window of its time, with what has been worked out about them so far."""
+
+from collections.abc import Callable, Iterable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from distprof.analysis import efficiency, findings, series, stalls, waits
+from distprof.analysis.blame import BINS, WaitStates
+from distprof.analysis.efficiency import Efficiency
+from distprof.analysis.series import SECOND, Window
+from distprof.model.counters import Counter, Times, Values
+from distprof.model.job import Job, Node
+from distprof.model.mpi import ALL_TIME
+
+
+class Study:
+    def __init__(
+        self, job: Job, asked: Window = ALL_TIME, spread: Callable[..., Iterable[Any]] = map
+    ) -> None:
+        """`spread` is a `map`, which may share the work among processes."""
+        self.job, self.asked, self.spread = job, asked, spread
+        self.stalls = stalls.find(job) if asked[1] >= job.end else []
+        start, end = whole = efficiency.job_span(job)
+        if 2 * len(self.stalls) >= len(job.ranks) > 0:  # a hang is no imbalance
+            end = min(end, int(np.median([stall.since - start for stall in self.stalls])) + start)
+        start = max(start, asked[0])
+        self.window: Window = start, max(start, min(end, asked[1]))
+        self.is_whole = self.window == whole
+        self.runtime_s = (self.window[1] - start) / SECOND
+
+    @cached_property
+    def traced(self) -> NDArray[np.intp]:
+        """The places in `job.ranks` of the ranks whose MPI calls were seen."""
+        return np.flatnonzero([bool(r.mpi and r.mpi.initialised) for r in self.job.ranks])
+
+    @cached_property
+    def useful_s(self) -> Values:
+        """Of each rank."""
+        if self.is_whole:
+            return np.array([efficiency.exact_useful_ns(r) / SECOND for r in self.job.ranks])
+        borders = np.array(self.window)
+        return np.array([efficiency.useful_ns(r, borders)[0] / SECOND for r in self.job.ranks])
+
+    @cached_property
+    def efficiency(self) -> Efficiency | None:
+        return efficiency.of(self.useful_s[self.traced], self.runtime_s)
+
+    @cached_property
+    def borders(self) -> Times:
+        return series.edges(self.window, BINS)
+
+    def useful_shares(self, borders: Times) -> Values:
+        """A row for each rank, and a column between each two borders."""
+        rows = [efficiency.useful_ns(rank, borders) for rank in self.job.ranks]
+        shares: Values = np.reshape(rows, (-1, len(borders) - 1)) / np.diff(borders)
+        return shares
+
+    @cached_property
+    def waits(self) -> WaitStates:
+        return waits.find(self.job, self.window, self.spread)
+
+    @cached_property
+    def findings(self) -> list[findings.Finding]:
+        return findings.all_of(self)
+
+    @cached_property
+    def nodes(self) -> dict[str, Node]:
+        return {node.name: node for node in self.job.nodes}
+
+    def matters(self, cost_s: float) -> bool:
+        """Short runs are noisy, so they need a larger share: 13% of 2 s, 6% of 100 s."""
+        return cost_s >= 0.03 * self.runtime_s + min(0.05 + 0.07 * self.runtime_s, 3)
+
+    def rise(self, counters: list[Counter], name: str) -> float:
+        """Of a running total, over the window."""
+        return float(series.rises(series.named(counters, name), np.array(self.window))[0])

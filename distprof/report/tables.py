@@ -1,0 +1,119 @@
+"""The tables that the text report and the page share."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from distprof.analysis.study import Study
+from distprof.capture import gpu_series
+from distprof.model import words
+from distprof.model.job import Gpu, Job
+
+
+class Table(NamedTuple):
+    name: str
+    titles: Sequence[str]
+    rows: Sequence[Sequence[str]]
+
+
+def all_of(study: Study) -> list[Table]:
+    job = study.job
+    every = [
+        _call_table(job),
+        _wait_table(study),
+        _rank_table(job),
+        _node_table(job),
+        _gpu_table(job),
+    ]
+    return [table for table in every if table.rows]
+
+
+def _call_table(job: Job) -> Table:
+    by_name = defaultdict(list)
+    for rank in job.ranks:
+        for name, total in rank.mpi.totals.items() if rank.mpi else ():
+            by_name[name].append((total.time_ns, rank.number, total.calls, total.bytes))
+    traced = sum(bool(rank.mpi) for rank in job.ranks)
+    rows = []
+    for name, each in sorted(by_name.items(), key=lambda item: -sum(t[0] for t in item[1])):
+        time_ns, _, calls, size = map(sum, zip(*each, strict=True))
+        most_ns, rank_number, *_ = max(each)
+        most = f"{words.duration(most_ns / 1e9)} (rank {rank_number})"
+        rows.append(
+            (
+                name,
+                f"{calls:,}",
+                words.duration(time_ns / 1e9 / traced),
+                most,
+                words.size(size) if size else "-",
+            )
+        )
+    return Table("MPI calls", ("Function", "Calls", "Mean time", "Most", "Bytes"), rows)
+
+
+def _wait_table(study: Study) -> Table:
+    waits = study.waits
+    columns = np.vstack([waits.caused, study.useful_s * 1e9, waits.waited]).T / 1e9
+    order = np.argsort(-waits.caused, kind="stable")[: None if waits.caused.any() else 0]
+    rows = [
+        (str(study.job.ranks[p].number), *map(words.duration, columns[p].tolist())) for p in order
+    ]
+    titles = "Rank", "Made others wait", "Useful", "Late sender", "Late receiver", "At collectives"
+    return Table("Wait states", titles, rows)
+
+
+def _node_table(job: Job) -> Table:
+    rows = [
+        (
+            node.name,
+            words.ranges((rank.number for rank in node.ranks), 4),
+            f"{node.info['cpus']} x {node.info['cpu_model']}" if node.info else "-",
+            words.size(node.info["memory_bytes"]) if node.info else "-",
+            words.clock(node),
+        )
+        for node in job.nodes
+    ]
+    return Table("Nodes", ("Node", "Ranks", "CPUs", "Memory", "Clock"), rows)
+
+
+def _rank_table(job: Job) -> Table:
+    rows = [
+        (
+            str(rank.number),
+            rank.node,
+            words.duration((rank.end - rank.start) / 1e9),
+            "-" if rank.cpu_s is None else words.duration(rank.cpu_s),
+            "-" if rank.peak_rss_bytes is None else words.size(rank.peak_rss_bytes),
+            words.ranges(rank.affinity, 4),
+            words.ending(rank),
+        )
+        for rank in job.ranks
+    ]
+    return Table("Ranks", ("Rank", "Node", "Wall", "CPU", "Peak RSS", "Cores", "Ending"), rows)
+
+
+def _gpu_table(job: Job) -> Table:
+    def cell(gpu: Gpu, name: str, peak: bool = False) -> str:
+        if not (counter := gpu.counters.get(name)):
+            return "-"
+        return words.quantity(counter.values.max() if peak else counter.mean, counter.unit)
+
+    rows = [
+        (
+            f"{node.name} {gpu.index}",
+            gpu.pci,
+            words.ranges(node.ranks_on(gpu), 4) or "-",
+            cell(gpu, gpu_series.GFX_BUSY),
+            cell(gpu, gpu_series.POWER),
+            cell(gpu, gpu_series.TEMPERATURE, peak=True),
+            cell(gpu, gpu_series.MEMORY, peak=True),
+            words.energy(gpu.energy_j) if gpu.energy_j else "-",
+        )
+        for node in job.nodes
+        for gpu in node.gpus
+        if gpu.counters
+    ]
+    titles = "GPU", "Address", "Ranks", "Busy", "Power", "Hottest", "Peak memory", "Energy"
+    return Table("GPUs", titles, rows)

@@ -1,0 +1,233 @@
+"""Efficiency, wait states and findings, on built captures with known answers."""
+
+import pytest
+
+from distprof.analysis import waits
+from distprof.analysis.study import Study
+from distprof.capture import gpu_series
+from distprof.capture.series import Series
+from distprof.contract.records import WORLD, Role
+from distprof.model.loading import load
+from tests.support.built import MS, SECOND, BuiltRun, call
+from tests.support.generated import EXTRA_NS, generate
+
+STEPS, GIB = 100, 1 << 30
+
+
+def study_of(run):
+    return Study(load([run.write()], may_be_running=False))
+
+
+def verdicts(study):
+    return [(f.kind, f.ranks, f.cause, pytest.approx(f.cost_s, rel=0.05)) for f in study.findings]
+
+
+def lockstep(tmp_path, work_ms, name="Allreduce", **each):
+    """Each rank works for its time and enters a collective. `each` has options by rank."""
+    run, period = BuiltRun(tmp_path, len(work_ms)), max(work_ms) + 1
+    for rank, work in enumerate(work_ms):
+        calls = [
+            call(
+                name, n * period + work, (n + 1) * period, Role.COLLECTIVE, -2, len(work_ms), n + 1
+            )
+            for n in range(STEPS)
+        ]
+        options = {"rates": {"CPU": 1}} | {k: v[rank] for k, v in each.items()}
+        run.mpi_rank(rank, calls, STEPS * period, **options)
+    return run
+
+
+def add_node(run, name="n1", cpus=8, **series):
+    stream = run.stream("node", node=name)
+    stream.fact("node", cpus=cpus, cpu_model="x", memory_bytes=10 * GIB)
+    table = stream.table([Series(name.replace("_", " "), "") for name in series])
+    for second in range(1, 12):
+        table.add(second * SECOND, *series.values())
+    run.flush(stream, last=True)
+
+
+def add_gpus(run, bindings, **series):
+    stream = run.stream("gpu")
+    count = len(next(iter(series.values())))
+    stream.fact("gpu_view", view="v", order=[f"pci{n}" for n in range(count)])
+    for n in range(count):
+        about = {"vendor": "AMD", "model": "m", "uuid": "", "memory_bytes": 8 * GIB}
+        stream.fact("agent", type="GPU", index=n, pci=f"pci{n}", package=n, **about)
+        table = stream.table([gpu_series.series(name.replace("_", " "), n) for name in series])
+        for second in range(1, 12):
+            table.add(second * SECOND, *(values[n] for values in series.values()))
+    run.flush(stream, last=True)
+    for rank, gpu in enumerate(bindings):
+        own = run.rank(rank)
+        own.fact("gpu_binding", view="v", variables={"ROCR_VISIBLE_DEVICES": str(gpu)}, pid=None)
+        run.flush(own, last=True)
+
+
+def test_pop_efficiencies_and_one_slow_rank(tmp_path):
+    study = study_of(lockstep(tmp_path, [19, 19, 39, 19]))
+    assert study.efficiency == pytest.approx((24 / 40, 24 / 39, 39 / 40))
+    assert verdicts(study) == [("imbalance", [2], "more_work", 2.0)]
+    assert (study.waits.caused / MS).tolist() == pytest.approx([0, 0, 6000, 0])
+
+
+@pytest.mark.parametrize(
+    ("work_ms", "expected"),
+    [
+        ([20, 20, 20, 20], []),
+        ([20, 21, 20.5, 20], []),
+        ([39, 38, 19, 19], [("imbalance", [0, 1], "more_work", 1.95)]),
+        ([1, *[30] * 19], []),  # a master that only waits
+    ],
+)
+def test_who_is_blamed(tmp_path, work_ms, expected):
+    assert verdicts(study_of(lockstep(tmp_path, work_ms))) == expected
+
+
+@pytest.mark.parametrize(
+    ("cause", "rates"),
+    [
+        ("blocked", {"CPU": 0.5}),
+        ("paging", {"CPU": 0.5, "Major Faults": 1e-6}),
+        ("shared_core", {"CPU": 0.5, "Run-queue Delay": 0.5}),
+        ("unknown", {}),
+    ],
+)
+def test_a_cause_is_named_only_on_evidence(tmp_path, cause, rates):
+    usual = {"CPU": 1, "Major Faults": 0}
+    run = lockstep(tmp_path, [19, 39, 19], rates=[usual, rates, usual])
+    assert verdicts(study_of(run)) == [("imbalance", [1], cause, 2.0)]
+
+
+def test_no_rank_is_blamed_for_distprofs_own_load(tmp_path):
+    rates = [{"CPU": 1}, {"CPU": 0.5, "Run-queue Delay": 0.5}]
+    job = load([lockstep(tmp_path, [19, 39], rates=rates).write()], may_be_running=False)
+    job.nodes[0].profiler_cpu_s = 2.0
+    assert Study(job).findings == []
+
+
+def test_a_slow_node(tmp_path):
+    run = lockstep(tmp_path, [19, 19, 29, 29], node=["n1", "n1", "n2", "n2"])
+    add_node(run, "n1", CPU_Frequency_Max=3000)
+    add_node(run, "n2", CPU_Frequency_Max=2000)
+    assert verdicts(study_of(run)) == [("imbalance", [2, 3], "slow_node", 1.0)]
+
+
+def test_a_chain_of_late_senders_is_charged_to_its_head(tmp_path):
+    """Each rank receives, works for 10 ms and sends on. Only rank 0 works for 30."""
+    run, size = BuiltRun(tmp_path, 6), 6
+    for rank in range(size):
+        calls = []
+        for n in range(STEPS):
+            arrives = 30 * (n + 1) + 10 * (rank - 1)
+            if rank:
+                since = arrives - 19.9 if n else 0
+                calls.append(call("Recv", since, arrives + 0.01, Role.RECEIVE, rank - 1, 0, n + 1))
+            if rank < size - 1:
+                calls.append(
+                    call("Send", arrives + 10, arrives + 10.01, Role.SEND, rank + 1, 0, n + 1)
+                )
+        run.mpi_rank(rank, calls, 30 * STEPS + 10 * rank, rates={"CPU": 1})
+    study = study_of(run)
+    assert verdicts(study) == [("imbalance", [0], "more_work", 2.0)]
+    assert study.waits.waited[0, 1:].min() > 1900 * MS
+    assert study.waits.caused[1:].sum() < study.waits.caused[0] / 20
+
+
+def test_a_late_receiver_a_late_root_and_a_polling_loop(tmp_path):
+    run, other = BuiltRun(tmp_path, 3), 77
+    sender = [
+        call("Ssend", 0, 1001, Role.SEND, 1, 0, 1),
+        call("Bcast", 1001, 1503, Role.COLLECTIVE, 1, 3, 1, other),
+    ]
+    late = [
+        call("Recv", 1000, 1001, Role.RECEIVE, 0, 0, 1),
+        call("Send", 1200, 1200.001, Role.SEND, 2, 0, 1),
+        call("Bcast", 1501, 1502, Role.COLLECTIVE, 1, 3, 1, other),
+    ]
+    poller = [
+        call("Test", 0, 1200, Role.FOLD, number=10**6, size=900 * MS),
+        call("Test", 1200.001, 1200.002, Role.RECEIVE, 1, 0, 1),
+        call("Bcast", 1502, 1503, Role.COLLECTIVE, 1, 3, 1, other),
+    ]
+    for rank, calls in enumerate((sender, late, poller)):
+        run.mpi_rank(rank, calls, 1503)
+    states = study_of(run).waits
+    assert (states.waited / MS).round().tolist() == [[0, 0, 1200], [1000, 0, 0], [500, 0, 0]]
+    assert (states.caused / MS).round().tolist() == [0, 2700, 0]
+
+
+def test_folded_calls_are_judged_by_the_totals_and_say_so(tmp_path):
+    run = BuiltRun(tmp_path, 3)
+    for rank, in_mpi in enumerate((1200, 200, 1200)):
+        fold = call("Allreduce", 0, 2000, Role.FOLD, number=10**6, size=in_mpi * MS)
+        run.mpi_rank(rank, [fold], 2000)
+    [finding] = study_of(run).findings
+    assert (finding.ranks, finding.cost_s) == ([1], pytest.approx(1))
+    assert "from the totals" in finding.summary
+
+
+def test_epochs_do_not_change_the_answer(tmp_path, monkeypatch):
+    job = load([generate(tmp_path, 8, 64_000, slow=5, steps_a_batch=50)], may_be_running=False)
+    whole = Study(job)
+    assert verdicts(whole) == [("imbalance", [5], "more_work", 2000 * EXTRA_NS / SECOND)]
+    monkeypatch.setattr(waits, "_EPOCH_ROWS", 1)
+    assert Study(job).waits.waited == pytest.approx(whole.waits.waited)
+    assert Study(job).waits.caused[5] == pytest.approx(whole.waits.caused[5], rel=0.01)
+
+
+def stuck(tmp_path, *last_calls):
+    run = BuiltRun(tmp_path, len(last_calls))
+    for rank, last in enumerate(last_calls):
+        entered = last.number if last.role == Role.COLLECTIVE else 4
+        run.mpi_rank(rank, [last], 42_000, is_running=True, collectives=[[WORLD, entered]])
+    return study_of(run).findings
+
+
+IN_ALLREDUCE = call("Allreduce", 1000, None, Role.COLLECTIVE, -2, 4, 5)
+
+
+def test_a_hang_names_the_rank_that_is_elsewhere(tmp_path):
+    [hang] = stuck(tmp_path, *[IN_ALLREDUCE] * 3, call("Recv", 1000, None, Role.POSTED, 0, 7, 1))
+    assert (hang.kind, hang.ranks, hang.cause, hang.cost_s) == ("hang", [3], "deadlock", 41)
+    assert hang.summary.startswith(
+        "Ranks 0-2 have waited 41 s in MPI_Allreduce; rank 3 is in MPI_Recv from rank 0, tag 7."
+    )
+
+
+def test_a_hang_follows_the_waits_to_a_rank_outside_mpi(tmp_path):
+    waiting, away = call("Recv", 1000, None, Role.POSTED, 3, 7, 1), call("Send", 900, 901)
+    [hang] = stuck(tmp_path, IN_ALLREDUCE, IN_ALLREDUCE, waiting, away)
+    assert (hang.ranks, hang.cause) == ([3], "never_came")
+
+
+def test_a_hang_names_a_cycle_but_not_those_who_wait_for_it(tmp_path):
+    [hang] = stuck(tmp_path, *(call("Ssend", 1000, None, Role.SEND, to, 0, 1) for to in (1, 2, 1)))
+    assert (hang.ranks, hang.cause) == ([1, 2], "deadlock")
+
+
+@pytest.mark.parametrize(
+    ("bindings", "series", "expected"),
+    [
+        ([0, 1], {"GFX_Busy": [90, 90]}, []),
+        ([0, 1], {"GFX_Busy": [90, 2]}, [("gpu_idle", [1], "gpu_idle", 0.9)]),
+        ([0, 0], {"GFX_Busy": [100, 0]}, [("gpu_shared", [0, 1], "gpu_shared", 1.0)]),
+        (
+            [0, 1],
+            {"GFX_Busy": [100, 100], "Clock": [2000, 1500], "Throttled": [0, 100]},
+            [("gpu_throttled", [1], "gpu_throttled", 0.5)],
+        ),
+    ],
+)
+def test_gpu_findings(tmp_path, bindings, series, expected):
+    run = lockstep(tmp_path, [19, 19])
+    add_gpus(run, bindings, **series)
+    assert verdicts(study_of(run)) == expected
+
+
+def test_only_memory_that_keeps_growing_is_a_finding(tmp_path):
+    shapes = [lambda t: GIB * min(t, 1), lambda t: GIB + t * GIB / 10, lambda t: GIB * (t % 1)]
+    run = lockstep(tmp_path, [49] * 3, gauges=[{"RSS": shape} for shape in shapes])
+    add_node(run, Memory=4 * GIB)
+    [finding] = study_of(run).findings
+    assert (finding.kind, finding.ranks, finding.cause) == ("memory_growth", [1], "host")
+    assert finding.evidence["left_s"] == pytest.approx(60, rel=0.05)
