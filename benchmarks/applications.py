@@ -22,12 +22,12 @@ _WATER = '#include "oplsaa.ff/forcefield.itp"\n#include "oplsaa.ff/spc.itp"\n'
 _WATER += "[ system ]\nwater\n[ molecules ]\n"
 
 
-def _lammps(folder: Path) -> tuple[list[object], Callable[[str], object]]:
+def lammps(folder: Path) -> tuple[list[object], Callable[[str], object]]:
     command = ["lmp", "-in", ROOT / "examples/in.lj"]
     return command, lambda out: re.findall(r"^ +\d+ .*$", out, re.MULTILINE)
 
 
-def _gromacs(folder: Path) -> tuple[list[object], Callable[[str], object]]:
+def gromacs(folder: Path) -> tuple[list[object], Callable[[str], object]]:
     (folder / "topol.top").write_text(_WATER)
     (folder / "grompp.mdp").write_text("nsteps = 500\ncoulombtype = PME\n")
     output(["gmx", "solvate", "-cs", "-box", 4, "-p", "topol.top", "-o", "conf.gro"], folder)
@@ -36,7 +36,7 @@ def _gromacs(folder: Path) -> tuple[list[object], Callable[[str], object]]:
     return command, lambda _: (folder / "confout.gro").read_text()
 
 
-def _hpcc(folder: Path) -> tuple[list[object], Callable[[str], object]]:
+def hpcc(folder: Path) -> tuple[list[object], Callable[[str], object]]:
     example = Path("/usr/share/doc/hpcc/examples/_hpccinf.txt").read_text()
     (folder / "hpccinf.txt").write_text(re.sub(r"2( +Ps)", r"1\1", example))
 
@@ -54,7 +54,7 @@ def run(scratch: Path) -> Iterator[Figure]:
     mpirun, env = mpis.OPEN_MPI.command(2), {"OMP_NUM_THREADS": "1"}
     (scratch / "bypass.c").write_text(_BYPASS)
     output(["cc", "-w", "-shared", "-fPIC", "bypass.c", "-o", "bypass.so"], scratch)
-    for name, prepare in (("LAMMPS", _lammps), ("GROMACS", _gromacs), ("HPCC", _hpcc)):
+    for name, prepare in (("LAMMPS", lammps), ("GROMACS", gromacs), ("HPCC", hpcc)):
         folder = scratch / name
         folder.mkdir()
         command, result_of = prepare(folder)

@@ -1,6 +1,7 @@
 """CPU and memory of distprof's own processes, beside one busy MPI rank."""
 
 import subprocess
+import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,12 +12,23 @@ from benchmarks import Figure
 from tests.support import DISTPROF, PROGRAMS, environment, mpis
 
 _PER_RANK = ("distprof", "signal-witness", "distprof-rank")
-_HALF_S = 20
+_HALF_S = 10
 
 
 def run(scratch: Path) -> Iterator[Figure]:
-    mpi = mpis.MPICH_5
-    command = [*mpi.command(1), DISTPROF, "--", mpi.build(PROGRAMS / "spin.c"), 2 * _HALF_S + 5]
+    spin = [mpis.MPICH_5.build(PROGRAMS / "spin.c"), 2 * _HALF_S + 5]
+    loop = f"import time\nend = time.time() + {2 * _HALF_S + 5}\nwhile time.time() < end: pass"
+    yield from _measure(
+        scratch, "telemetry alone", ["--mpi=off", "--stacks=off", "--", *spin], 0.25, 35
+    )
+    yield from _measure(scratch, "defaults", ["--", *spin], 1, 60)
+    yield from _measure(scratch, "Python", ["--", sys.executable, "-c", loop], 2, 60)
+
+
+def _measure(
+    scratch: Path, title: str, words: list[object], most: float, most_mb: int
+) -> Iterator[Figure]:
+    command = [*mpis.MPICH_5.command(1), DISTPROF, *words]
     with subprocess.Popen(
         list(map(str, command)), cwd=scratch, env=environment(), stderr=subprocess.DEVNULL
     ) as job:
@@ -37,11 +49,18 @@ def run(scratch: Path) -> Iterator[Figure]:
         percent = (cpu_after - cpu_before) / (2 * _HALF_S) * 100
         measured = f"{percent:.2f}% of a core, {pss:.1f} MB PSS ({pss_halfway:.1f} halfway)"
         if "rank" in name:
-            yield Figure(name, measured, "0.25%, 35 MB", percent <= 0.25 and pss <= 35)
-        else:
+            yield Figure(
+                f"{title}: {name}",
+                measured,
+                f"{most}%, {most_mb} MB",
+                percent <= most and pss <= most_mb,
+            )
+        elif title == "defaults":
             yield Figure(name, measured)
 
 
 def _use(processes: list[psutil.Process]) -> tuple[float, float]:
     cpu_s = sum(time.clock_gettime(~p.pid << 3 | 2) for p in processes)  # its CPU clock
-    return cpu_s, sum(p.memory_full_info().pss for p in processes) / 1e6
+    cpu_s += sum(sum(p.cpu_times()[2:4]) for p in processes)  # py-spy's
+    tools = [c for p in processes if p.name() == "distprof-rank" for c in p.children()]
+    return cpu_s, sum(p.memory_full_info().pss for p in processes + tools) / 1e6

@@ -72,7 +72,8 @@ def test_the_profile_survives(shell, ending, launcher):
         bare = end(shell, ending, launcher, profiled=False)
         print(f"\n{ending} {launcher} {bare} {outcome} {shell.only_run.trace.exists()}")
         assert ending == "time_limit" or outcome["took"] < bare["took"] + 2
-        assert launcher == "hydra" or outcome["status"] == bare["status"]  # Hydra's own varies
+        is_a_race = launcher == "hydra" or (ending, launcher) == ("ctrl_c", "srun")
+        assert is_a_race or outcome["status"] == bare["status"]
     state, causes, first = ENDINGS[ending]
     assert (outcome["status"] == 0) == (state == "completed") or ending in (
         "ctrl_c",

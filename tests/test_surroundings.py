@@ -30,7 +30,8 @@ def assert_nothing_lost(shell):
     assert (report["job"]["state"], report["quality"]["lost"]) == ("completed", 0)
     for stream in streams.read(shell.only_run.journals()).streams:
         assert stream.stored_rows == stream.latest.taken
-        assert all((table.times[1:] > table.times[:-1]).all() for table in stream.tables)
+        series = (table for table in stream.tables if table.series[0].group != "Stacks")
+        assert all((table.times[1:] > table.times[:-1]).all() for table in series)
 
 
 def on_two_nodes(shell, before, during):

@@ -10,7 +10,7 @@ from distprof.model.job import Job, Rank
 from distprof.model.mpi import Call
 
 _COLLECTIVE = (Role.COLLECTIVE, Role.COLLECTIVE_DONE, Role.COLLECTIVE_STARTED)
-_FROM_OUTSIDE = ("running", "terminated", "cancelled", "time_limit", "unknown")
+FROM_OUTSIDE = ("running", "terminated", "cancelled", "time_limit", "unknown")
 
 
 class Stall(NamedTuple):
@@ -36,7 +36,7 @@ def patience_ns(job: Job) -> float:
 
 def find(job: Job) -> list[Stall]:
     patience = patience_ns(job)
-    stalls = filter(None, (current(rank) for rank in job.ranks if rank.ending in _FROM_OUTSIDE))
+    stalls = filter(None, (current(rank) for rank in job.ranks if rank.ending in FROM_OUTSIDE))
     return [stall for stall in stalls if stall.until - stall.since >= patience]
 
 

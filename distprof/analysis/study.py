@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from distprof.analysis import efficiency, findings, series, stalls, waits
+from distprof.analysis import efficiency, findings, hotspots, series, stalls, waits
 from distprof.analysis.blame import BINS, WaitStates
 from distprof.analysis.efficiency import Efficiency
 from distprof.analysis.series import SECOND, Window
@@ -22,6 +22,7 @@ class Study:
     ) -> None:
         """`spread` is a `map`, which may share the work among processes."""
         self.job, self.asked, self.spread = job, asked, spread
+        self.shown_ranks = job.ranks  # by an export; the analysis always has them all
         self.stalls = stalls.find(job) if asked[1] >= job.end else []
         start, end = whole = efficiency.job_span(job)
         if 2 * len(self.stalls) >= len(job.ranks) > 0:  # a hang is no imbalance
@@ -65,6 +66,10 @@ class Study:
     @cached_property
     def findings(self) -> list[findings.Finding]:
         return findings.all_of(self)
+
+    @cached_property
+    def hotspots(self) -> list[hotspots.Hotspot]:
+        return hotspots.find(self.job.ranks, self.asked)
 
     @cached_property
     def nodes(self) -> dict[str, Node]:

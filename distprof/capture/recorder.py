@@ -42,6 +42,7 @@ class Recorder:
         self._blocks: list[batch.Block] = []
         self._bulk: list[bytes] = []
         self.bulk_size = 0
+        self.slowdown = 1.0  # by which sources are to lower their rates, to keep within --max-size
         self.fact("stream", **about)
 
     def fact(self, kind: str, /, **fields: Any) -> None:
@@ -80,7 +81,7 @@ class Recorder:
     ) -> tuple[int, bytes]:
         """Returns its number and payload. `clocks` replace the monotonic, wall and CPU time."""
         body = batch.Body(
-            *(clocks or (time.monotonic_ns(), time.time_ns(), time.process_time_ns())),
+            *(clocks or (time.monotonic_ns(), time.time_ns(), _cpu_ns())),
             self.taken,
             self.skipped,
             self._facts_to_repeat + self._new_facts,
@@ -93,3 +94,8 @@ class Recorder:
         self.rows, self._facts_to_repeat, self._new_facts = {}, self._new_facts, []
         number, self._batches = self._batches, self._batches + 1
         return number, batch.encode(self._run, self._stream, number, last, body, bulk)
+
+
+def _cpu_ns() -> int:
+    """With that of the tools that this sampler has run."""
+    return time.process_time_ns() + round(sum(os.times()[2:4]) * 1e9)

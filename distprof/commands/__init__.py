@@ -14,6 +14,8 @@ VERBS = {
     "top": "watch a running job",
     "view": "open a run's trace in the Perfetto UI",
     "aggregate": "collect a job's records outside it, for nodes that share no disk",
+    "counters": "list, explain and plan AMD GPU hardware counters",
+    "import": "make a run from the output of rocprofv3",
     "doctor": "say what can be measured on this machine, and how to get the rest",
 }
 

@@ -8,7 +8,7 @@ if TYPE_CHECKING:
 
 AGGREGATOR_VARIABLE = "DISTPROF_AGGREGATOR"  # holds a secret, so the application does not get it
 RUNS_VARIABLE = "DISTPROF_RUNS"  # a folder that gets a link to each run, for distprof-sbatch
-MIN_RATE, MAX_RATE = 0.001, 1000
+MIN_RATE, MAX_RATE, DEFAULT_STACK_RATE = 0.001, 1000, 49
 _SECONDS = {"ms": 1e-3, "s": 1, "m": 60, "min": 60, "h": 3600, "": 1}
 _MAX_SECONDS = 1e9
 _MAX_GPU = 4095
@@ -27,6 +27,7 @@ class Options:
     gpus: frozenset[int] | None  # None for all
     gpu_metrics: frozenset[str]
     mpi: str
+    stacks: float  # 0 for off
     collect: str
 
 
@@ -53,6 +54,10 @@ def _rate(text: str) -> float:
     if not MIN_RATE <= rate <= MAX_RATE:
         raise ValueError(text)
     return rate
+
+
+def _stack_rate(text: str) -> float:
+    return 0 if text.strip().lower() in ("off", "none", "0") else _rate(text)
 
 
 def _folder(text: str) -> str:
@@ -153,6 +158,13 @@ OPTIONS = (
         _one_of("auto", "all", "off"),
         "auto folds short calls above a rate budget",
         "auto, all or off",
+    ),
+    Option(
+        "--stacks HZ|off",
+        str(DEFAULT_STACK_RATE),
+        _stack_rate,
+        "call-stack samples a second",
+        f"off, or samples a second up to {MAX_RATE}",
     ),
     Option(
         "--collect stream|files",

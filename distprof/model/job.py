@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple
 from distprof.capture import gpu_series
 from distprof.model.counters import Counter
 from distprof.model.mpi import Mpi
+from distprof.model.stacks import Stacks
 
 State = Literal["completed", "failed", "killed", "running"]
 # How a rank ended. The first five are its own doing.
@@ -60,6 +61,7 @@ class Rank:
     peak_rss_bytes: int | None
     counters: list[Counter]
     binding: Binding
+    stacks: dict[str, Stacks]  # by language
     profiler_cpu_s: float  # of its sampler
     mpi: Mpi | None  # None if it was not seen
     told_to_end: Told | None

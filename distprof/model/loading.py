@@ -3,12 +3,12 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from distprof.capture import streams
+from distprof.capture import stack_tree, streams
 from distprof.capture.run_folder import RunFolder
 from distprof.capture.streams import Capture, Stream
 from distprof.contract.errors import UserError
 from distprof.contract.identity import MAX_RANKS
-from distprof.model import clock, counters, endings, gpus, mpi
+from distprof.model import clock, counters, endings, gpus, mpi, stacks
 from distprof.model.clock import Clock
 from distprof.model.job import Binding, Job, Node, Quality, Rank, Told
 
@@ -172,7 +172,7 @@ def _node(name: str, own: list[Stream], node_clock: Clock) -> Node:
 def _rank(own: list[Stream], node: str, node_clock: Clock, binding: Binding) -> Rank:
     process = own[0].facts["process"][0]
     ending = next((fact for stream in own if (fact := stream.fact("exit"))), {})
-    tables = [table for stream in own for table in stream.tables]
+    tables = [t for stream in own for t in stream.tables if t.series[0].group != stack_tree.GROUP]
     was_sampled_at_exit = any(
         t.times[-1] >= ending["time"] for t in tables if ending and len(t.times)
     )
@@ -198,6 +198,7 @@ def _rank(own: list[Stream], node: str, node_clock: Clock, binding: Binding) -> 
         peak_rss_bytes=_greatest(ending.get("peak_rss"), readings.get("Peak RSS")),
         counters=series,
         binding=binding,
+        stacks=stacks.assemble(own, node_clock),
         profiler_cpu_s=sum(stream.latest.cpu_ns for stream in own) / 1e9,
         told_to_end=Told(told["signal"], node_clock.at(told["time"]), told["by_slurm"])
         if told

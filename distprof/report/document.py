@@ -40,6 +40,7 @@ def build(study: Study) -> dict[str, Any]:
         },
         "efficiency": study.efficiency and study.efficiency._asdict(),
         "findings": [_finding(finding) for finding in study.findings],
+        "hotspots": [spot._asdict() for spot in study.hotspots],
         "nodes": [_node(node) for node in job.nodes],
         "ranks": [_rank(rank) | _waits(study, place) for place, rank in enumerate(job.ranks)],
         "quality": dataclasses.asdict(job.quality),

@@ -6,10 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from distprof.analysis import hotspots
 from distprof.analysis.study import Study
 from distprof.capture import gpu_series
+from distprof.capture.stack_tree import PYTHON
 from distprof.model import words
 from distprof.model.job import Gpu, Job
+
+_MOST_HOTSPOTS = 15
 
 
 class Table(NamedTuple):
@@ -21,6 +25,7 @@ class Table(NamedTuple):
 def all_of(study: Study) -> list[Table]:
     job = study.job
     every = [
+        _hotspot_table(study),
         _call_table(job),
         _wait_table(study),
         _rank_table(job),
@@ -28,6 +33,19 @@ def all_of(study: Study) -> list[Table]:
         _gpu_table(job),
     ]
     return [table for table in every if table.rows]
+
+
+def _hotspot_table(study: Study) -> Table:
+    rows = [
+        (
+            f"{spot.self_share:.1%}",
+            f"{spot.total_share:.1%}",
+            hotspots.brief(spot.function) + " (Python)" * (spot.language == PYTHON),
+        )
+        for spot in study.hotspots[:_MOST_HOTSPOTS]
+        if spot.self_share
+    ]
+    return Table("Hotspots", ("Self", "Total", "Function"), rows)
 
 
 def _call_table(job: Job) -> Table:

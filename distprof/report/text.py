@@ -6,9 +6,10 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from distprof.analysis import resources
+from distprof.analysis import hotspots, resources
 from distprof.analysis.study import Study
 from distprof.capture import gpu_series
+from distprof.capture.stack_tree import PYTHON
 from distprof.contract.errors import printable
 from distprof.model import words
 from distprof.model.job import Job, Rank
@@ -93,6 +94,11 @@ def overview(study: Study) -> Iterator[str]:
         where = "" if len(unseen) == len(job.ranks) else f" in {words.ranks(unseen)}"
         yield f"MPI was not seen{where}: the program uses none, or has it linked statically"
     yield from _spread("Peak RSS", job.ranks, lambda rank: rank.peak_rss_bytes, words.size)
+    spots = [spot for spot in study.hotspots if spot.language == PYTHON] or study.hotspots
+    if hottest := [spot for spot in spots[:3] if spot.self_share >= 0.05]:
+        yield "Hotspots: " + ", ".join(
+            f"{hotspots.brief(s.function)} {s.self_share:.0%}" for s in hottest
+        )
     yield from _gpus(job)
     if joules := resources.job_energy_j(job):
         yield f"Energy: {words.energy(joules)}, of the parts that have a meter"

@@ -69,6 +69,7 @@ class Application:
         if self.pid == 0:
             try:
                 libc.die_with(wrapper)
+                libc.allow_inspection_by(wrapper)
                 inheritance.restore_signals()
                 os.write(child_end, bytes([libc.execute(command, environment)]))
             finally:

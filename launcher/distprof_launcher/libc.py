@@ -4,6 +4,7 @@ import ctypes
 import os
 
 _PR_SET_PDEATHSIG, _PR_SET_DUMPABLE, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 1, 4, 15, 36
+_PR_SET_PTRACER = 0x59616D61
 _SIGKILL = 9
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -17,6 +18,11 @@ def die_with(parent: int) -> None:
     _libc.prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(_SIGKILL))
     if os.getppid() != parent:  # it has died already
         os.kill(os.getpid(), _SIGKILL)
+
+
+def allow_inspection_by(ancestor: int) -> None:
+    """Under Yama, lets that process's descendants read our memory. It survives exec."""
+    _libc.prctl(_PR_SET_PTRACER, ctypes.c_ulong(ancestor))
 
 
 def adopt_orphans() -> None:

@@ -21,7 +21,6 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-_SIGINT = 2
 _MAX_STARTS = 8  # of one kind of helper
 # How long the wrapper may outlive the application. After a failure other ranks may be blocked
 # on this one, and the launcher ends them only once the wrapper has gone.
@@ -87,8 +86,6 @@ class Wrapper:
             allowed = _WHILE_MERGING_S if self._merging else _AFTER_SUCCESS_S
             if not self._clean or self._signals.told_to_end:
                 allowed = _MERGING_AFTER_FAILURE_S if self._merging else _AFTER_FAILURE_S
-            if (told := self._signals.told_to_end) and told[0] == _SIGINT and told[2]:
-                allowed = 0  # srun follows it with SIGKILL, which would change our status
             left = min(limit, self._app.ended / 1e9 + share * allowed) - time.monotonic()
             if left <= 0:
                 return

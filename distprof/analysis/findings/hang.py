@@ -4,12 +4,12 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from distprof.analysis import stalls
-from distprof.analysis.findings import Finding
+from distprof.analysis.findings import Finding, _standing
 from distprof.analysis.series import SECOND
 from distprof.analysis.stalls import Stall
 from distprof.analysis.study import Study
 from distprof.model import words
-from distprof.model.job import Job
+from distprof.model.job import Job, Rank
 
 _MOST_GROUPS = 4
 
@@ -17,6 +17,7 @@ _MOST_GROUPS = 4
 def find(study: Study) -> Iterator[Finding]:
     job, stuck = study.job, study.stalls
     if not stuck:
+        yield from _by_stacks(study)
         return
     awaited = stalls.awaited(job, stuck)
     everybody = set().union(*set(awaited.values()))
@@ -47,8 +48,12 @@ def find(study: Study) -> Iterator[Finding]:
         parts.append(_whereabouts(job, culprits))
     summary = "; ".join(parts) + "." + " They wait for each other." * (cause == "deadlock")
 
+    odd = next((rank for rank in job.ranks if rank.number in culprits), None)
+    if cause == "deadlock" and odd and (place := _standing.of(odd)):
+        summary += f" Rank {odd.number} called from {place.brief}."
+
     since, until = min(stall.since for stall in stuck), max(stall.until for stall in stuck)
-    evidence: dict[str, object] = {
+    evidence = _stacks(job.ranks) | {
         "groups": [
             {"call": call, "ranks": [s.rank.number for s in group]} for call, group in ordered
         ]
@@ -63,6 +68,49 @@ def find(study: Study) -> Iterator[Finding]:
         [(since, until)],
         evidence,
     )
+
+
+def _by_stacks(study: Study) -> Iterator[Finding]:
+    """Without MPI to ask: most ranks stand still in one place, and a few are elsewhere."""
+    job = study.job
+    alive = [rank for rank in job.ranks if rank.ending in stalls.FROM_OUTSIDE]
+    if study.asked[1] < job.end or len(groups := _standing.groups(alive)) < 2:
+        return
+    (place, crowd), *odd = groups
+    if 2 * len(crowd) < len(alive) or not (since := _standing.standing_still(job, crowd)):
+        return
+    culprits, waited_s = (
+        sorted(r.number for _, ranks in odd for r in ranks),
+        (job.end - since) / SECOND,
+    )
+    parts = [
+        f"{words.ranks([r.number for r in crowd]).capitalize()} stood for "
+        f"{words.duration(waited_s)} in {place.brief}"
+    ]
+    parts += [
+        f"{words.ranks([r.number for r in ranks])} in {other.brief}"
+        for other, ranks in odd[:_MOST_GROUPS]
+    ]
+    advice = f"Find out what keeps {words.ranks(culprits)} from the others."
+    yield Finding(
+        "hang",
+        culprits,
+        "never_came",
+        waited_s,
+        "; ".join(parts) + ".",
+        advice,
+        [(since, job.end)],
+        _stacks(alive),
+    )
+
+
+def _stacks(ranks: list[Rank]) -> dict[str, object]:
+    groups = _standing.groups(ranks)
+    return {
+        "stacks": [
+            {"ranks": [r.number for r in some], "stack": place.stack} for place, some in groups
+        ]
+    }
 
 
 def _describe(call: str, group: list[Stall], first: bool) -> str:
@@ -80,8 +128,10 @@ def _whereabouts(job: Job, culprits: list[int]) -> str:
     if rank.has_exited and rank.end < job.end - stalls.patience_ns(job):
         return f"{who} had ended ({words.ending(rank)})"
     if rank.mpi and rank.mpi.main and (call := rank.mpi.main.call):
-        return f"{who} never came, and last called {rank.mpi.name(call)}"
-    return f"{who} never came"
+        who += f" never came, last called {rank.mpi.name(call)}"
+    else:
+        who += " never came"
+    return f"{who}, and stood in {place.brief}" if (place := _standing.of(rank)) else who
 
 
 def _in_cycle(stuck: list[Stall], awaited: dict[int, frozenset[int]]) -> list[int]:

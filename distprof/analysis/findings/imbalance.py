@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from distprof.analysis import series
+from distprof.analysis import hotspots, series
 from distprof.analysis.findings import Finding
 from distprof.analysis.findings._causes import Comparison
 from distprof.analysis.series import SECOND
@@ -88,11 +88,21 @@ def find(study: Study) -> Iterator[Finding]:
             f"{words.ranks(numbers).capitalize()} {reason}, and {words.count(len(peers), 'other')} "
             f"waited {words.duration(lag_s * share)} for {'it' if len(places) == 1 else 'them'}."
         )
+        culprit = hotspots.extra_time(
+            [ranks[place] for place in places[:_MOST_EXAMINED]],
+            [ranks[place] for place in peers[:: -(-len(peers) // _MOST_EXAMINED)]],
+            lambda times: np.pad(is_behind, 1)[np.searchsorted(study.borders, times)],
+            lag_s * share,
+        )
+        if culprit := culprit if cause in ("more_work", "blocked", "paging", "unknown") else None:
+            summary += f" The extra time is in {hotspots.place(culprit.frame)}"
+            summary += f", called from {hotspots.brief(culprit.caller)}." if culprit.caller else "."
         if by_totals:
             summary += " This is from the totals, since not every call was kept."
         evidence = comparison.evidence(places[0]) | {
             "from": "totals" if by_totals else "wait states"
         }
+        evidence["function"] = culprit and culprit.frame.name
         advice = advice.format(saving=words.duration(saving_s * share), nodes=nodes)
         times = series.stretches(is_behind, study.borders)
         yield Finding(

@@ -53,6 +53,7 @@ class TraceWriter:
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
         self._tracks = 0
+        self._chunk = bytearray()
         self._messages = protos.Trace()  # descriptors and single events, not yet written
         # Short counters share a chunk: numpy is slow on a few values at a time.
         self._counters: list[tuple[Track, NDArray[np.int64], NDArray[np.float64]]] = []
@@ -169,6 +170,12 @@ class TraceWriter:
     def _packet(self) -> Any:
         return self._messages.packet.add(trusted_packet_sequence_id=_SEQUENCE)
 
+    def add_packet(self, data: bytes) -> None:
+        if len(self._chunk) + len(data) > _CHUNK_BYTES:
+            self._write(self._chunk)
+            self._chunk.clear()
+        self._chunk += columns.header(_PACKET, len(data)) + data
+
     def finish(self) -> None:
         self._flush()
 
@@ -191,14 +198,10 @@ class TraceWriter:
 
     def _flush(self) -> None:
         """Descriptors go first: Perfetto drops the values of a counter that it does not know."""
-        chunk = bytearray()
         for packet in self._messages.packet:
-            data = packet.SerializeToString()
-            if len(chunk) + len(data) > _CHUNK_BYTES:
-                self._write(chunk)
-                chunk.clear()
-            chunk += columns.header(_PACKET, len(data)) + data
-        self._write(chunk)
+            self.add_packet(packet.SerializeToString())
+        self._write(self._chunk)
+        self._chunk.clear()
         self._messages = protos.Trace()
         if self._counters:
             self._write_counters()

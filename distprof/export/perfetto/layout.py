@@ -4,13 +4,17 @@ import os
 import shlex
 from pathlib import Path
 
+import numpy as np
+
 from distprof import __version__
 from distprof.analysis.findings import Finding
 from distprof.analysis.study import Study
 from distprof.capture import gpu_series
 from distprof.capture.series import DETAILS
+from distprof.capture.stack_tree import PYTHON
 from distprof.export.perfetto import mpi
 from distprof.export.perfetto.encoder import TraceWriter, Track
+from distprof.export.perfetto.stacks import StackWriter
 from distprof.model import timeline, words
 from distprof.model.counters import Counter
 from distprof.model.job import Gpu, Node, Rank
@@ -52,7 +56,22 @@ def _job(trace: TraceWriter, study: Study) -> None:
         _node(trace, trace.track(node.name, root), node, lanes)
     calls = timeline.build(job)
     mpi.write(trace, calls, [lanes[id(thread)] for _, thread in calls.lanes])
+    stacks = StackWriter(trace)
+    for rank in job.ranks:
+        _stacks(stacks, rank)
     trace.finish()
+
+
+def _stacks(writer: StackWriter, rank: Rank) -> None:
+    for language, stacks in rank.stacks.items():
+        if (chosen := stacks.is_on_core).any():
+            name = f"rank {rank.number} {'Python ' * (language == PYTHON)}stacks"
+            pid = writer.process(name)
+            for tid in np.unique(stacks.threads[chosen]).tolist():
+                rows = chosen & (stacks.threads == tid)
+                writer.thread(
+                    pid, f"thread {tid}", stacks.paths, stacks.times[rows], stacks.nodes[rows]
+                )
 
 
 def _finding(trace: TraceWriter, track: Track, finding: Finding) -> None:

@@ -1,0 +1,1 @@
+"""Folded stacks, as flame-graph tools read them."""

@@ -1,0 +1,145 @@
+"""elfutils' libdw, which unwinds copied stacks and knows symbols and lines.
+
+It is small, is part of nearly every distribution's base, and serves aarch64 too.
+"""
+
+import ctypes
+import os
+import struct
+from ctypes import CFUNCTYPE, POINTER, byref, c_bool, c_char_p, c_int, c_uint64, c_void_p
+from functools import cache
+from typing import Any
+
+_P, _WORD = c_void_p, c_uint64
+_SIGNATURES: dict[str, tuple[Any, ...]] = {
+    "dwfl_begin": (_P, _P),
+    "dwfl_end": (None, _P),
+    "dwfl_report_begin_add": (None, _P),
+    "dwfl_report_elf": (_P, _P, c_char_p, c_char_p, c_int, _WORD, c_bool),
+    "dwfl_report_end": (c_int, _P, _P, _P),
+    "dwfl_attach_state": (c_bool, _P, _P, c_int, _P, _P),
+    "dwfl_getthread_frames": (c_int, _P, c_int, _P, _P),
+    "dwfl_thread_state_registers": (c_bool, _P, c_int, c_int, _P),
+    "dwfl_thread_state_register_pc": (None, _P, _WORD),
+    "dwfl_frame_pc": (c_bool, _P, _P, _P),
+    "dwfl_module_addrinfo": (c_char_p, _P, _WORD, _P, _P, _P, _P, _P),
+    "dwfl_module_getsrc": (_P, _P, _WORD),
+    "dwfl_lineinfo": (c_char_p, _P, _P, _P, _P, _P, _P),
+    "dwfl_module_eh_cfi": (_P, _P, _P),
+    "dwfl_module_dwarf_cfi": (_P, _P, _P),
+    "dwarf_cfi_addrframe": (c_int, _P, _WORD, _P),
+    "free": (None, _P),
+}
+MAX_DEPTH = 256
+
+
+@cache
+def library() -> Any:
+    """Raises OSError."""
+    os.environ.pop("DEBUGINFOD_URLS", None)  # it would go to the network
+    loaded = ctypes.PyDLL("libdw.so.1")  # its calls are too short to give up the GIL for
+    for name, (result, *arguments) in _SIGNATURES.items():
+        getattr(loaded, name).restype, getattr(loaded, name).argtypes = result, arguments
+    return loaded
+
+
+def _pointers(*functions: Any) -> Any:
+    return (c_void_p * len(functions))(*(f and ctypes.cast(f, c_void_p) for f in functions))
+
+
+class Session:
+    """The modules of one process. `on_address` is told of each frame before it is unwound, and
+    returns false to stop there."""
+
+    def __init__(self, on_address: Any) -> None:
+        self._dw = dw = library()
+        self._on_address, self._is_attached = on_address, False
+        self._finders = _pointers(
+            dw.dwfl_build_id_find_elf, dw.dwfl_standard_find_debuginfo, None, None
+        )
+        self._dwfl = dw.dwfl_begin(self._finders)
+        self._callbacks = (
+            CFUNCTYPE(c_int, _P, _P, _P)(lambda *_: 0),
+            CFUNCTYPE(c_bool, _P, c_int, _P, _P)(lambda *_: True),
+            CFUNCTYPE(c_bool, _P, _WORD, POINTER(_WORD), _P)(self._read_word),
+            CFUNCTYPE(c_bool, _P, _P)(self._set_registers),
+        )
+        self._thread_callbacks = _pointers(*self._callbacks, None, None)
+        self._frame_callback = CFUNCTYPE(c_int, _P, _P)(self._on_frame)
+        self._pc = c_uint64()
+        self._pc_address = ctypes.addressof(self._pc)
+
+    def close(self) -> None:
+        self._dw.dwfl_end(self._dwfl)
+
+    def add(self, path: str, fd: int, bias: int) -> int | None:
+        """Returns the module, which then owns `fd`."""
+        self._dw.dwfl_report_begin_add(self._dwfl)
+        name = os.fsencode(path)
+        module: int | None = self._dw.dwfl_report_elf(self._dwfl, name, name, fd, bias, True)
+        self._dw.dwfl_report_end(self._dwfl, None, None)
+        if module and not self._is_attached:
+            self._is_attached = self._dw.dwfl_attach_state(
+                self._dwfl, None, 1, self._thread_callbacks, None
+            )
+        return module
+
+    def unwind(self, registers: dict[int, int] | list[int], sp: int, pc: int, stack: bytes) -> bool:
+        """Returns whether it ended for any reason but the lack of more stack or registers."""
+        self._registers, self._sp, self._first_pc = registers, sp, pc
+        self._words = memoryview(stack)[: len(stack) & ~7].cast("Q")
+        self._depth, self._ran_out = 0, False
+        status = self._dw.dwfl_getthread_frames(self._dwfl, 1, self._frame_callback, None)
+        return status >= 0 and not self._ran_out
+
+    def _set_registers(self, thread: int, _: int) -> bool:
+        known = self._registers
+        for first, values in (
+            [(0, known[:32])] if isinstance(known, list) else [(n, [v]) for n, v in known.items()]
+        ):
+            packed = struct.pack(f"<{len(values)}Q", *values)
+            self._dw.dwfl_thread_state_registers(thread, first, len(values), packed)
+        self._dw.dwfl_thread_state_register_pc(thread, self._first_pc)
+        return True
+
+    def _read_word(self, _: int, address: int, result: Any, __: int) -> bool:
+        if address < self._sp:
+            return False
+        try:
+            result[0] = self._words[(address - self._sp) >> 3]
+        except IndexError:  # live memory would look right, and give the wrong caller
+            self._ran_out = True
+            return False
+        return True
+
+    def _on_frame(self, frame: int, _: int) -> int:
+        self._depth += 1
+        self._ran_out = self._depth == MAX_DEPTH
+        self._dw.dwfl_frame_pc(frame, self._pc_address, None)
+        # A return address lies just after its call, and perhaps in the next function.
+        return not self._on_address(self._pc.value - (self._depth > 1)) or self._ran_out
+
+    def symbol(self, module: int, address: int) -> tuple[bytes, int, int] | None:
+        """The name, start and end of the function at an address."""
+        offset, entry = c_uint64(), (c_uint64 * 3)()
+        name = self._dw.dwfl_module_addrinfo(
+            module, address, byref(offset), entry, None, None, None
+        )
+        start, size = address - offset.value, entry[2]
+        return (name, start, start + size) if name and offset.value < size else None
+
+    def line(self, module: int, address: int) -> tuple[bytes, int]:
+        row, number = self._dw.dwfl_module_getsrc(module, address), c_int()
+        file = self._dw.dwfl_lineinfo(row, None, byref(number), None, None, None) if row else None
+        return file or b"", number.value
+
+    def can_unwind(self, module: int, address: int) -> bool:
+        bias, frame = c_uint64(), c_void_p()
+        for find in (self._dw.dwfl_module_eh_cfi, self._dw.dwfl_module_dwarf_cfi):
+            table = find(module, byref(bias))
+            if table and not self._dw.dwarf_cfi_addrframe(
+                table, address - bias.value, byref(frame)
+            ):
+                self._dw.free(frame)
+                return True
+        return False
