@@ -12,6 +12,7 @@ from distprof.counters._files import read_yaml
 
 _FILE_NAMES = ("counter_defs.yaml", "config.yaml")
 _NAME = re.compile(r"[A-Za-z_]\w{0,127}(\[\d{1,9}\])?", re.ASCII)
+_SHAPES: dict[type, str] = {list: "a list", dict: "a mapping", str: "a word"}
 
 _Fields = dict[Any, Any]
 
@@ -87,8 +88,7 @@ def _mapped(document: _Fields, path: Path) -> Iterator[tuple[list[str], Counter]
 
 def _field(fields: object, key: str, kind: type, owner: str) -> Any:
     if not isinstance(fields, dict) or not isinstance(fields.get(key), kind):
-        shape = {list: "a list", dict: "a mapping", str: "a word"}[kind]
-        raise ValueError(f"{owner} needs '{key}:' with {shape}")
+        raise ValueError(f"{owner} needs '{key}:' with {_SHAPES[kind]}")
     return fields[key]
 
 
