@@ -1,6 +1,7 @@
 """Packs counters into passes, each of which the hardware can count at once."""
 
 import math
+import random
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -11,7 +12,8 @@ Group = frozenset[Reading]  # readings that must share a pass
 
 # Packing is NP-hard. Beyond these the first-fit answer stands; they are counts, and not a time,
 # so that every rank reaches the same plan.
-_SEARCH_STEPS = 20_000
+_ATTEMPTS = 40
+_STEPS_PER_ATTEMPT = 1500
 _MOST_GROUPS_SEARCHED = 300
 
 
@@ -72,7 +74,7 @@ class _Packer:
             for name, counter in catalog.counters.items()
             if counter.event is not None and blocks.takes_register(counter.block, counter.event)
         }
-        self._steps_left = _SEARCH_STEPS
+        self._steps_left = 0
 
     def registers(self, readings: Group) -> dict[str, int]:
         used: dict[str, int] = {}
@@ -96,7 +98,7 @@ class _Packer:
         while len(best) > fewest and len(joint) <= _MOST_GROUPS_SEARCHED:
             count = len(best) - 1
             spare = {block: count * blocks.registers(block) - n for block, n in needed.items()}
-            found = self._search([Group()] * count, joint, spare)
+            found = self._search_in_many_orders(count, joint, spare)
             if found is None or len(filled := self._fill(found, singles)) > count:
                 break
             best = filled
@@ -120,6 +122,20 @@ class _Packer:
             else:
                 passes.append(group)
         return passes
+
+    def _search_in_many_orders(
+        self, count: int, groups: list[Group], spare: dict[str, int]
+    ) -> list[Group] | None:
+        """A long search seldom undoes a bad early choice; a fresh start does."""
+        order = [group for group in groups if not any(group < other for other in groups)]
+        shuffler = random.Random(0)
+        for _ in range(_ATTEMPTS):
+            self._steps_left = _STEPS_PER_ATTEMPT + count * len(order)
+            found = self._search([Group()] * count, order, spare)
+            if found or self._steps_left >= 0:  # with steps left, it has tried everything
+                return found
+            shuffler.shuffle(order)
+        return None
 
     def _search(
         self, passes: list[Group], groups: list[Group], spare: dict[str, int]
