@@ -13,6 +13,7 @@ class Hook(BuildHookInterface):
         from preload import build
 
         build.compile_library()
+        build.compile_cupti()
         build_data["artifacts"].append("*.so")
         build_data["pure_python"] = False
         build_data["tag"] = f"py3-none-{sysconfig.get_platform().replace('-', '_')}"

@@ -1,6 +1,6 @@
 """Writing counters, against the perfetto package's TraceProtoBuilder and zlib."""
 
-import os
+import math
 import time
 import zlib
 from collections.abc import Callable, Iterator
@@ -14,6 +14,7 @@ from benchmarks import Figure, interleaved, wall_time
 from distprof.analysis.study import Study
 from distprof.capture.run_folder import RunFolder
 from distprof.export.perfetto import layout
+from distprof.export.selection import Selection
 from distprof.model.job import Job
 from distprof.model.loading import load
 from distprof.sources.rank.process_tree import SERIES
@@ -38,8 +39,10 @@ def _against_builder(folder: RunFolder, shape: str) -> Figure:
     s = interleaved(
         3,
         builder=_timed(lambda: _with_builder(job)),
-        export=_timed(lambda: layout.write(Study(job), Path(os.devnull))),
-        whole=_timed(lambda: layout.write(Study(load([folder])), Path(os.devnull))),
+        export=_timed(lambda: layout.encode(Selection(Study(job), None, math.inf, math.inf))),
+        whole=_timed(
+            lambda: layout.encode(Selection(Study(load([folder])), None, math.inf, math.inf))
+        ),
     )
     values = sum(len(counter.times) for rank in job.ranks for counter in rank.counters)
     ratio = s["builder"] / s["export"]

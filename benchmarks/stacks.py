@@ -40,10 +40,24 @@ def run(scratch: Path) -> Iterator[Figure]:
             ours.values()
         )
 
-        record = ["perf", "record", "-N", "-e", "cpu-clock:u", "-F", 49, "--call-graph", "dwarf"]
+        record = [
+            "perf",
+            "record",
+            "-N",
+            "-o",
+            "perf.data",
+            "-e",
+            "cpu-clock:u",
+            "-F",
+            49,
+            "--call-graph",
+            "dwarf",
+        ]
         output([*record, *command], scratch, _ENVIRONMENT)
         theirs = (
-            output(["perf", "script", "--no-inline", "-F", "ip,sym"], scratch).strip().split("\n\n")
+            output(["perf", "script", "-i", "perf.data", "--no-inline", "-F", "ip,sym"], scratch)
+            .strip()
+            .split("\n\n")
         )
         perfs = sum(any(r in stack.splitlines()[-1] for r in _ROOTS) for stack in theirs) / len(
             theirs

@@ -14,3 +14,12 @@ def load(*runs: "str | PathLike[str]") -> "Profile":
     from distprof.api import Profile
 
     return Profile(runs)
+
+
+def __getattr__(name: str) -> object:
+    if name != "region":
+        raise AttributeError(f"module 'distprof' has no attribute {name!r}")
+    from distprof.regions import region
+
+    globals()[name] = region
+    return region

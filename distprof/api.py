@@ -50,7 +50,7 @@ class Profile:
 
     def mpi_calls(self) -> Table:
         """A row for each call that was kept, and for each fold of `calls` others."""
-        calls = timeline.build(self._job)
+        calls = timeline.build(self._job.ranks)
         events, whole = calls.events, ~calls.events["is_part"]
         is_fold, is_message = events["role"] == Role.FOLD, events["role"] < Role.COLLECTIVE
         table = {

@@ -6,7 +6,7 @@ import threading
 import pytest
 import zmq
 
-from distprof.capture import journal, streams
+from distprof.capture import streams
 from distprof.capture.batch import run_number
 from distprof.collect import protocol
 from distprof.collect.aggregator import Aggregator
@@ -44,7 +44,7 @@ class Server:
 
 def deliver(run, rank, patience_s):
     connection = Connection(lambda: Rendezvous.read(run.folder.rendezvous), "n1")
-    link = Link(journal.Writer(run.folder.capture, "own"), connection, pytest.fail)
+    link = Link(run.folder.capture, "own", connection, pytest.fail)
     link.search()
     link.send(*run.rank(rank).next_batch(last=True))
     link.settle(patience_s)

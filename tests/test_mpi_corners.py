@@ -28,7 +28,7 @@ def profile(request, shell):
 
 
 def right_arrows(job):
-    calls = timeline.build(job)
+    calls = timeline.build(job.ranks)
     sends, receives = messages.match(calls.events, calls.ranks)
     assert calls.events["bytes"][sends].tolist() == calls.events["bytes"][receives].tolist()
     assert calls.events["peer"][sends].tolist() == calls.ranks[receives].tolist()
@@ -54,7 +54,7 @@ def test_messages_find_their_other_end_or_none(profile):
     assert job.ranks[0].mpi.paused == 3
     assert job.ranks[0].mpi.totals["MPI_Neighbor_alltoall"].bytes == 4 * 12
 
-    events = timeline.build(job).events
+    events = timeline.build(job.ranks).events
     rows = messages.numbered(events, Role.COLLECTIVE)
     groups = {}
     for comm, number, members in zip(

@@ -24,7 +24,7 @@ def loops():
 
 def accounts(job):
     """Calls made, and of those: kept, folded and lost."""
-    events = timeline.build(job).events
+    events = timeline.build(job.ranks).events
     is_fold = events["role"] == Role.FOLD
     made = sum(total.calls for rank in job.ranks for total in rank.mpi.totals.values())
     kept, folded = (~is_fold & ~events["is_part"]).sum(), events["number"][is_fold].sum()
@@ -84,7 +84,7 @@ def test_calls_outside_the_window_are_only_counted(shell, loops):
     shell.run("distprof", "--delay", "1h", "--", loops, "self", 3000, "now", input="")
     job = shell.job()
     assert job.ranks[0].mpi.paused == 3002
-    assert len(timeline.build(job).events["start"]) == 2
+    assert len(timeline.build(job.ranks).events["start"]) == 2
 
 
 @pytest.mark.parametrize("flags", [(), ("-Wl,-z,now",), ("-fsanitize=address",)])

@@ -14,6 +14,7 @@ from distprof.analysis.study import Study
 from distprof.capture import journal, streams
 from distprof.capture.run_folder import RunFolder
 from distprof.capture.series import Series
+from distprof.export.selection import Selection
 from distprof.model.loading import load
 from distprof_launcher import election
 from tests.support import PROGRAMS, mpis, needs
@@ -181,5 +182,5 @@ def test_cut_flipped_and_reordered_bytes_cost_only_their_blocks(blocks, tmp_path
     assert (job.state, job.quality.damaged_blocks) == ("completed", 1)
     assert job.quality.stored + job.quality.lost == 8
     assert job.quality.lost <= 1
-    export.write(Study(job), "perfetto", run.trace)
+    export.write(Selection(Study(job)), "perfetto", run.trace)
     assert sorted(path.name for path in run.path.iterdir()) == ["capture", "trace.pftrace"]

@@ -1,28 +1,32 @@
 """A job and a window of its time, with what has been worked out about them so far."""
 
-from collections.abc import Callable, Iterable
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from distprof.analysis import efficiency, findings, hotspots, series, stalls, waits
+from distprof.analysis import (
+    efficiency,
+    findings,
+    hotspots,
+    kernels,
+    regions,
+    series,
+    stalls,
+    waits,
+)
 from distprof.analysis.blame import BINS, WaitStates
 from distprof.analysis.efficiency import Efficiency
 from distprof.analysis.series import SECOND, Window
 from distprof.model.counters import Counter, Times, Values
-from distprof.model.job import Job, Node
+from distprof.model.job import Gpu, Job, Node
 from distprof.model.mpi import ALL_TIME
+from distprof.model.team import Team
 
 
 class Study:
-    def __init__(
-        self, job: Job, asked: Window = ALL_TIME, spread: Callable[..., Iterable[Any]] = map
-    ) -> None:
-        """`spread` is a `map`, which may share the work among processes."""
-        self.job, self.asked, self.spread = job, asked, spread
-        self.shown_ranks = job.ranks  # by an export; the analysis always has them all
+    def __init__(self, job: Job, asked: Window = ALL_TIME, team: Team | None = None) -> None:
+        self.job, self.asked, self.team = job, asked, team or Team()
         self.stalls = stalls.find(job) if asked[1] >= job.end else []
         start, end = whole = efficiency.job_span(job)
         if 2 * len(self.stalls) >= len(job.ranks) > 0:  # a hang is no imbalance
@@ -61,7 +65,7 @@ class Study:
 
     @cached_property
     def waits(self) -> WaitStates:
-        return waits.find(self.job, self.window, self.spread)
+        return waits.find(self.job, self.window, self.team)
 
     @cached_property
     def findings(self) -> list[findings.Finding]:
@@ -70,6 +74,20 @@ class Study:
     @cached_property
     def hotspots(self) -> list[hotspots.Hotspot]:
         return hotspots.find(self.job.ranks, self.asked)
+
+    @cached_property
+    def kernels_and_copies(self) -> tuple[list[kernels.Kernel], list[kernels.Kernel]]:
+        return kernels.totals(self.job, self.asked)
+
+    @cached_property
+    def kernel_shares(self) -> dict[Gpu, tuple[float, float | None]]:
+        return {
+            k: v for node in self.job.nodes for k, v in kernels.shares(node, self.window).items()
+        }
+
+    @cached_property
+    def regions(self) -> list[regions.Region]:
+        return regions.find(self.job, self.asked)
 
     @cached_property
     def nodes(self) -> dict[str, Node]:

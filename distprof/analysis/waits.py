@@ -1,6 +1,6 @@
 """Wait states: a rank waits from the start of a call until the rank that it needs arrives."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import cache
 from itertools import pairwise
 from typing import Any
@@ -16,6 +16,7 @@ from distprof.contract.records import Role
 from distprof.model import messages
 from distprof.model.job import Job, Rank
 from distprof.model.mpi import POLLS, Mpi
+from distprof.model.team import Team
 
 _NOTICEABLE_NS = 2000
 _EPOCH_ROWS, _MOST_EPOCH_ROWS = 1_000_000, 4_000_000
@@ -23,10 +24,10 @@ _POLL_GAP_NS = 20_000
 _FROM_ROOT = ("bcast", "scatter", "scatterv")
 
 
-def find(job: Job, window: Window, spread: Callable[..., Iterable[Any]] = map) -> WaitStates:
+def find(job: Job, window: Window, team: Team) -> WaitStates:
     """The run is taken an epoch at a time, so memory does not grow with its length."""
     result = WaitStates.empty(len(job.ranks))
-    for part in spread(lambda epoch: _in_epoch(job, window, epoch), _epochs(job, window)):
+    for part in team.map(lambda epoch: _in_epoch(job, window, epoch), _epochs(job, window)):
         result.add(part)
     return result
 

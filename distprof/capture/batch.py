@@ -21,7 +21,7 @@ class Envelope(NamedTuple):
 
     run: int  # from `run_number`, for an aggregator that serves several
     stream: int  # random, and new for each incarnation of a sampler
-    number: int
+    number: int  # a digest has minus that of the batch that follows it
     last: bool
     compressed: bool
     body: bytes

@@ -10,7 +10,7 @@ from zlib import crc32
 from distprof.contract.errors import UserError
 
 VERSION = 1
-SUFFIX = ".journal"
+SUFFIX, DIGEST_SUFFIX = ".journal", ".digests"
 MAX_PAYLOAD = 64 << 20
 
 _MAGIC = b"\xd7DPF"
@@ -26,9 +26,13 @@ def frame(payload: bytes, version: int = VERSION) -> bytes:
 class Writer:
     """A new journal, created by the first append."""
 
-    def __init__(self, folder: Path, name: str) -> None:
-        self._path = folder / f"{name}-{os.urandom(4).hex()}{SUFFIX}"
+    def __init__(self, folder: Path, name: str, suffix: str = SUFFIX) -> None:
+        self._path = folder / f"{name}-{os.urandom(4).hex()}{suffix}"
         self._fd: int | None = None
+
+    def touch(self) -> None:
+        if self._fd is not None:
+            os.utime(self._fd)
 
     def append(self, payloads: list[bytes]) -> None:
         """Return once the payloads are on disk. After an OSError, later appends still read."""
@@ -45,13 +49,13 @@ class Writer:
 class Reader:
     """Yields the payload of each intact block, and counts the stretches in between."""
 
-    def __init__(self, data: bytes | mmap.mmap) -> None:
-        self._data = data
+    def __init__(self, data: bytes | mmap.mmap, start: int = 0) -> None:
+        self._data, self._start = data, start
         self.damaged = 0
         self.position = 0  # just after the latest payload
 
     def __iter__(self) -> Iterator[bytes]:
-        data, position, intact_to = self._data, 0, 0
+        data, position, intact_to = self._data, self._start, self._start
         while 0 <= position <= len(data) - _HEADER.size:
             magic, version, length, checksum, header_checksum = _HEADER.unpack_from(data, position)
             start = position + _HEADER.size
@@ -66,6 +70,8 @@ class Reader:
                     self.damaged += position != intact_to
                     self.position = position = intact_to = start + length
                     yield payload
+                    if isinstance(data, mmap.mmap) and start >> 25 != position >> 25:
+                        data.madvise(mmap.MADV_DONTNEED)  # or all of it would count as our memory
                     continue
             position = data.find(_MAGIC, position + 1)
         self.damaged += intact_to != len(data)

@@ -1,16 +1,19 @@
 """Gathers what sources record into numbered batches."""
 
+import itertools
 import os
 import struct
 import time
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from distprof.capture import batch
+from distprof.capture import batch, digest
 from distprof.capture.series import Series
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
+
+_MOST_BULK = 32 << 20
 
 
 class Table:
@@ -36,6 +39,7 @@ class Recorder:
         self._stream = int.from_bytes(os.urandom(7))
         self._batches = self._tables = 0
         self._new_facts: list[batch.Fact] = []
+        self._history, self._summarised = digest.History(), set[int]()
         self._all_facts: list[batch.Fact] = []
         self._facts_to_repeat: list[batch.Fact] = []
         self._states: dict[str, Any] = {}
@@ -69,6 +73,8 @@ class Recorder:
     def table(self, series: Sequence[Series]) -> Table:
         table = Table(self, self._tables, len(series))
         self._tables += 1
+        if series[0].group not in ("Stacks", "Threads"):
+            self._summarised.add(table.number)
         self.describe(table, series)
         return table
 
@@ -76,26 +82,58 @@ class Recorder:
         """Rename a table's series, for its earlier rows too."""
         self.fact("table", table=table.number, series=series)
 
+    def digest(self, last: bool, clocks: tuple[int, int, int] | None = None) -> tuple[int, bytes]:
+        """Of the batches so far, and like them."""
+        facts, history = digest.essential(self._all_facts), self._history
+        body = batch.Body(
+            *(clocks or _clocks()),
+            self.taken,
+            self.skipped,
+            facts,
+            history.rows(),
+            history.states,
+            [],
+        )
+        return -self._batches, batch.encode(
+            self._run, self._stream, -self._batches, last, body, b""
+        )
+
+    def remaining_batches(self, clocks: tuple[int, int, int]) -> list[bytes]:
+        payloads = [self.next_batch(False, clocks)[1]]
+        while self.bulk_size:
+            payloads.append(self.next_batch(False, clocks)[1])
+        return [*payloads, self.next_batch(True, clocks)[1]]
+
     def next_batch(
         self, last: bool = False, clocks: tuple[int, int, int] | None = None
     ) -> tuple[int, bytes]:
         """Returns its number and payload. `clocks` replace the monotonic, wall and CPU time."""
+        sizes = itertools.accumulate(block.size for block in self._blocks)
+        count = 1 + sum(size < _MOST_BULK for size in sizes)  # the others wait for the next
         body = batch.Body(
-            *(clocks or (time.monotonic_ns(), time.time_ns(), _cpu_ns())),
-            self.taken,
+            *(clocks or _clocks()),
+            self.taken - sum(block.rows for block in self._blocks[count:]),
             self.skipped,
             self._facts_to_repeat + self._new_facts,
             {table: b"".join(rows) for table, rows in self.rows.items()},
             self._states,
-            self._blocks,
+            self._blocks[:count],
         )
-        bulk, self._bulk, self._blocks, self.bulk_size = b"".join(self._bulk), [], [], 0
+        bulk, self._bulk, self._blocks = (
+            b"".join(self._bulk[:count]),
+            self._bulk[count:],
+            self._blocks[count:],
+        )
+        self.bulk_size -= len(bulk)
+        self._history.states |= self._states
+        for table in self._summarised.intersection(self.rows):
+            self._history.add(table, self.rows[table])
         self._states = {}
         self.rows, self._facts_to_repeat, self._new_facts = {}, self._new_facts, []
         number, self._batches = self._batches, self._batches + 1
         return number, batch.encode(self._run, self._stream, number, last, body, bulk)
 
 
-def _cpu_ns() -> int:
-    """With that of the tools that this sampler has run."""
-    return time.process_time_ns() + round(sum(os.times()[2:4]) * 1e9)
+def _clocks() -> tuple[int, int, int]:
+    tools_ns = round(sum(os.times()[2:4]) * 1e9)  # those that this sampler has run
+    return time.monotonic_ns(), time.time_ns(), time.process_time_ns() + tools_ns

@@ -105,11 +105,16 @@ class RunFolder:
         os.utime(self.path)  # the file server's clock may differ from ours
         return self.path.stat().st_mtime - self.last_written() > _ABANDONED_AFTER_S
 
-    def journals(self) -> list[Path]:
-        return sorted(path for path in self.capture.glob(f"*{journal.SUFFIX}") if path.is_file())
+    def journals(self, digests: bool = False) -> list[Path]:
+        suffix = journal.DIGEST_SUFFIX if digests else journal.SUFFIX
+        return sorted(path for path in self.capture.glob(f"*{suffix}") if path.is_file())
+
+    def pulse(self) -> tuple[int, float]:
+        """Changes at least once a second while any sampler lives."""
+        return self.size(), self.last_written()
 
     def last_written(self) -> float:
-        return max(path.stat().st_mtime for path in (self.capture, *self.journals()))
+        return max(path.stat().st_mtime for path in self.journals() or [self.capture])
 
     def is_merged(self) -> bool:
         written = [path.stat().st_mtime for path in self.journals()]
@@ -140,10 +145,10 @@ class RunFolder:
         """Whether samplers are still writing. Takes over a second if they have just stopped."""
         if time.time() - self.last_written() > _ABANDONED_AFTER_S:
             return False
-        before = self.size()
+        before = self.pulse()
         for _ in range(30):
             time.sleep(0.05)
-            if self.size() != before:
+            if self.pulse() != before:
                 return True
         return False
 

@@ -3,7 +3,8 @@
 import mmap
 import os
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,6 +14,8 @@ from numpy.typing import NDArray
 
 from distprof.capture import batch, columns, journal
 from distprof.capture.series import Series
+
+_TAIL_BYTES, _TAIL_BYTES_A_STREAM = 16 << 10, 8 << 10
 
 
 @dataclass(frozen=True)
@@ -71,24 +74,36 @@ class Capture:
     lost_rows: int = 0
 
 
-def read(journals: Iterable[Path]) -> Capture:
-    capture = Capture()
+def read(journals: Iterable[Path], digests: Sequence[Path] = ()) -> Capture:
+    """With `digests`, those stand for all but the end of each journal."""
+    capture, journals = Capture(), list(journals)
     bodies: dict[int, dict[int, _Batch]] = defaultdict(dict)
     ended = set()
-    for path in journals:
-        blocks = journal.Reader(_mapped(path))
-        for payload in blocks:
-            try:
-                envelope = batch.open_envelope(payload)
-                size = len(envelope.bulk)
-                found = _Batch(batch.open_body(envelope), path, blocks.position - size, size)
-                bodies[envelope.stream][envelope.number] = found
-            except batch.BadBatch:
-                capture.damaged_blocks += 1
-                continue
+
+    def add(envelope: batch.Envelope, path: Path, end: int) -> None:
+        with suppress(batch.BadBatch):
+            size = len(envelope.bulk)
+            bodies[envelope.stream][envelope.number] = _Batch(
+                batch.open_body(envelope), path, end - size, size
+            )
             if envelope.last:
                 ended.add(envelope.stream)
-        capture.damaged_blocks += blocks.damaged
+            return
+        capture.damaged_blocks += 1
+
+    latest: dict[int, batch.Envelope] = {}
+    for envelope, _ in (found for path in digests for found in _envelopes(path, 0, capture)):
+        if envelope.number <= latest.get(envelope.stream, envelope).number:
+            latest[envelope.stream] = envelope
+    for envelope in latest.values():
+        add(envelope, Path(), 0)
+    tail = _TAIL_BYTES + _TAIL_BYTES_A_STREAM * len(latest) // max(1, len(journals) // 8)
+    for path in journals:
+        start = max(0, path.stat().st_size - tail) if digests else 0
+        for envelope, end in _envelopes(path, start, capture):
+            covered = latest.get(envelope.stream)
+            if envelope.number >= (-covered.number if covered else 0):
+                add(envelope, path, end)
 
     while bodies:
         key, by_number = bodies.popitem()
@@ -103,8 +118,21 @@ def read(journals: Iterable[Path]) -> Capture:
         else:
             capture.streams.append(stream)
             capture.lost_rows -= stream.stored_rows
+    if digests:  # which leave rows out on purpose
+        capture.lost_rows = capture.damaged_blocks = 0
     capture.streams.sort(key=lambda stream: stream.first.monotonic)
     return capture
+
+
+def _envelopes(path: Path, start: int, capture: Capture) -> Iterator[tuple[batch.Envelope, int]]:
+    """Each with the place where it ends."""
+    blocks = journal.Reader(_mapped(path), start)
+    for payload in blocks:
+        try:
+            yield batch.open_envelope(payload), blocks.position
+        except batch.BadBatch:
+            capture.damaged_blocks += 1
+    capture.damaged_blocks += blocks.damaged
 
 
 def _mapped(path: Path) -> mmap.mmap | bytes:

@@ -84,9 +84,9 @@ class Aggregator:
     ) -> None:
         """It advertises `addresses`. With none, it listens on loopback alone."""
         self._open_run, self._store = open_run, _Store(on_disk_error)
-        self._runs: dict[int, tuple[journal.Writer, Recorder]] = {}
+        self._runs: dict[int, tuple[journal.Writer, journal.Writer, Recorder]] = {}
         self.last_heard = time.monotonic()
-        self._open_streams: dict[int, float] = {}  # when each was last heard
+        self._open_streams: set[int] = set()
         self._next_own_batch = 0.0
 
         server_key, server_secret = zmq.curve_keypair()
@@ -114,7 +114,7 @@ class Aggregator:
     def serve_until_quiet(self, silence_s: float = _SILENCE_S, most_s: float = 1e9) -> None:
         """Go on while any stream is open and alive."""
         deadline = time.monotonic() + most_s
-        while time.monotonic() - max(self._open_streams.values(), default=-1e9) < silence_s:
+        while self._open_streams and time.monotonic() - self.last_heard < silence_s:
             self._step([], 0.1)
             if time.monotonic() > deadline:
                 return
@@ -152,7 +152,7 @@ class Aggregator:
         return other_is_ready
 
     def _record_self(self, last: bool = False) -> None:
-        for file, recorder in self._runs.values():
+        for file, _, recorder in self._runs.values():
             if last or self.last_heard > self._next_own_batch - _OWN_BATCH_S:
                 self._store.put(file, recorder.next_batch(last)[1], None)
 
@@ -169,6 +169,8 @@ class Aggregator:
                 return
             if frame[:1] == protocol.PROBE and len(frame) == protocol.NUMBER.size:
                 self._answer(peer, frame + time.monotonic_ns().to_bytes(8, "little"))
+            elif frame == protocol.ALIVE:
+                self.last_heard = time.monotonic()
             elif frame[:1] == protocol.BATCH:
                 with suppress(batch.BadBatch):
                     self._take(peer, frame[1:])
@@ -178,17 +180,22 @@ class Aggregator:
         if envelope.run not in self._runs:
             if not (opened := self._open_run(envelope.run)):
                 return
-            file, recorder = self._runs[envelope.run] = (
-                journal.Writer(opened[0].capture, "aggregator"),
-                opened[1],
-            )
+            folder, recorder = opened
+            file = journal.Writer(folder.capture, "aggregator")
+            digests = journal.Writer(folder.capture, "aggregator", journal.DIGEST_SUFFIX)
+            self._runs[envelope.run] = file, digests, recorder
             self._store.put(file, recorder.next_batch()[1], None)
         self.last_heard = time.monotonic()
+        file, digests, _ = self._runs[envelope.run]
         if envelope.last:
-            self._open_streams.pop(envelope.stream, None)
+            self._open_streams.discard(envelope.stream)
         else:
-            self._open_streams[envelope.stream] = self.last_heard
-        self._store.put(self._runs[envelope.run][0], payload, (peer, envelope.number % (1 << 63)))
+            self._open_streams.add(envelope.stream)
+        self._store.put(
+            digests if envelope.number < 0 else file,
+            payload,
+            (peer, max(-(1 << 63), min(envelope.number, (1 << 63) - 1))),
+        )
 
     def _acknowledge(self) -> None:
         for _ in range(self._store.receipts.qsize()):

@@ -45,11 +45,11 @@ def is_orphaned(run: RunFolder) -> bool:
     if "/step_" in read_or_empty("/proc/self/cgroup"):
         return False  # Slurm is about to kill us, and takes a second longer if it has to
     started = changed = time.monotonic()
-    size, pause = run.size(), _POLL_S
+    pulse, pause = run.pulse(), _POLL_S
     while run.roster().running and not (run.report.exists() and run.is_merged()):
         time.sleep(pause := min(2 * pause, _SILENCE_S / 6))
         now = time.monotonic()
-        if size != (size := run.size()):
+        if pulse != (pulse := run.pulse()):
             changed = now
         if now - changed > _SILENCE_S:
             return not run.is_being_merged()

@@ -2,6 +2,8 @@
 
 import time
 from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from distprof.capture import journal
@@ -16,11 +18,14 @@ class Link:
 
     def __init__(
         self,
-        own_file: journal.Writer,
+        folder: Path,
+        name: str,
         connection: "Connection | None",
         on_disk_error: Callable[[OSError], None],
     ) -> None:
-        self._file, self._connection, self._on_disk_error = own_file, connection, on_disk_error
+        self._connection, self._on_disk_error = connection, on_disk_error
+        self._file = journal.Writer(folder, name)
+        self._digests = journal.Writer(folder, name, journal.DIGEST_SUFFIX)
         self._unacknowledged: dict[int, bytes] = {}
         self.is_connected: bool | None = (
             None  # whether the latest batch to be stored went to the aggregator
@@ -43,6 +48,13 @@ class Link:
         else:
             self._write_to_own_file()
 
+    def show_life(self) -> None:
+        if self._connection and self.is_connected:
+            self._connection.send(protocol.ALIVE)
+        else:
+            with suppress(OSError):
+                self._file.touch()
+
     def settle(self, patience_s: float = 0) -> None:
         """See to it that every batch sent so far is stored."""
         deadline = time.monotonic() + patience_s
@@ -59,9 +71,11 @@ class Link:
                 self.search()
 
     def _write_to_own_file(self) -> None:
-        payloads, self._unacknowledged = list(self._unacknowledged.values()), {}
+        pending, self._unacknowledged = self._unacknowledged, {}
         self.is_connected = False
         try:
-            self._file.append(payloads)
+            for file, is_digest in ((self._file, False), (self._digests, True)):
+                if payloads := [each for n, each in pending.items() if (n < 0) == is_digest]:
+                    file.append(payloads)
         except OSError as error:  # later batches tell the reader how much is missing
             self._on_disk_error(error)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from types import ModuleType
 
 from distprof import sources
+from distprof.collect.budget import Budget
 from distprof.collect.link import Link
 
 # A batch waits this long to be sent, and as long again for its acknowledgement.
@@ -13,6 +14,8 @@ FLUSH_NS = 500_000_000
 _SEARCH_NS, _EAGER_SEARCH_NS = 25_000_000, 2_000_000_000
 _TOGETHER_NS = 1_000_000  # deadlines this close share a wake-up
 _NEVER = 1 << 62
+_DIGEST_NS, _LARGE_JOB = 60_000_000_000, 64
+_ROWS_BEFORE_BATCHES = 5  # the slowdown from which batches, too, come less often
 _FULL_BATCH = 8 << 20  # bytes of events, from which a batch leaves early
 
 
@@ -32,10 +35,14 @@ class Sampler:
         modules: Iterable[ModuleType],
         context: sources.Context,
         link: Link,
+        budget: Budget,
         before_flush: Callable[[], None] = lambda: None,
     ) -> None:
         self._before_flush = before_flush
-        self.link = link
+        self.link, self._budget = link, budget
+        self._started = self._flushed = context.assignment.started
+        self._next_digest = self._started + _DIGEST_NS
+        self._wants_last_digest = (context.assignment.identity.size or 0) > _LARGE_JOB
         self._recorder, self._warn = context.recorder, context.warn
         options = context.assignment.options
         self._period = round(1e9 / options.rate)
@@ -86,13 +93,32 @@ class Sampler:
                 link.settle()
                 if was_cut_off and link.is_connected:  # its disk may not be ours
                     self._recorder.repeat_facts()
-                self._drain_all()
-                self._flush()
+                self._flush_if_affordable(now)
                 self._next_flush = next_on_grid(FLUSH_NS, slack=FLUSH_NS // 2)
 
     def _flush(self, last: bool = False) -> None:
         self._before_flush()
-        self.link.send(*self._recorder.next_batch(last))
+        self._send(*self._recorder.next_batch(last))
+        self._flushed = now = time.monotonic_ns()
+        if now >= self._next_digest or (last and self._wants_last_digest):
+            self._next_digest = now + max(_DIGEST_NS, (now - self._started) // 4)
+            self._wants_last_digest = True
+            self._send(*self._recorder.digest(last))
+
+    def _send(self, number: int, payload: bytes) -> None:
+        self.link.send(number, payload)
+        self._budget.spend(len(payload), time.monotonic_ns())
+
+    def _flush_if_affordable(self, now: int) -> None:
+        slowdown = self._budget.slowdown
+        if slowdown > 1 == self._recorder.slowdown:
+            self._warn("rates are being lowered to keep within --max-size; totals stay exact")
+        self._recorder.slowdown = slowdown
+        if now - self._flushed > FLUSH_NS * (slowdown / _ROWS_BEFORE_BATCHES - 1):
+            self._drain_all()
+            self._flush()
+        else:
+            self.link.show_life()
 
     def _drain_all(self, last: bool = False) -> None:
         for title in list(self._buffered):
@@ -113,8 +139,9 @@ class Sampler:
         due = self._next_tick
         self._sample(now)
         # The first sample is off the grid, and a rate needs some time to be measured over.
-        self._next_tick = next_on_grid(self._period, slack=self._period // 4)
-        self._recorder.skipped += max(0, (self._next_tick - due) // self._period - 1)
+        period = self._period * int(self._recorder.slowdown + 0.9)
+        self._next_tick = next_on_grid(period, slack=period // 4)
+        self._recorder.skipped += max(0, (self._next_tick - due) // period - 1)
         if now >= self._closes:
             self._next_tick = _NEVER
         elif self._next_tick > self._closes:
@@ -139,6 +166,8 @@ class Sampler:
             self._sample(max(ended, self._last_tick + 1))
         self._drain_all(last=True)
         self._flush()
+        while self._recorder.bulk_size:
+            self._flush()
         self._drain_all(last=True)
         self._flush(last=True)  # repeats the final facts and states
         self.link.settle(patience_s)

@@ -12,6 +12,7 @@ VERBS = {
     "merge": "rebuild the trace and report of a run, from one folder or several",
     "report": "say why a run was slow, stuck or killed, and what to change",
     "top": "watch a running job",
+    "diff": "say whether a change helped, from a run before it and one after",
     "view": "open a run's trace in the Perfetto UI",
     "aggregate": "collect a job's records outside it, for nodes that share no disk",
     "counters": "list, explain and plan AMD GPU hardware counters",
@@ -49,7 +50,7 @@ def _dispatch(words: list[str]) -> int:
     if words[0] in VERBS:
         from distprof.commands._parser import Parser
 
-        verb = importlib.import_module(f"{__name__}.{words[0]}")
+        verb = importlib.import_module(f"{__name__}.{words[0]}{'_' * (words[0] == 'import')}")
         parser = Parser(prog=f"distprof {words[0]}", description=VERBS[words[0]])
         verb.add_arguments(parser)
         verb.run(parser.parse_args(words[1:]))
@@ -74,7 +75,10 @@ def _usage() -> str:
             "mpiexec, flux run and torchrun --no-python, and with no launcher.",
             "",
             "options (or DISTPROF_RATE and so on; the flag wins):",
-            *(f"  {o.usage:{width}}  {o.meaning} (default: {o.default})" for o in OPTIONS),
+            *(
+                f"  {o.usage:{width}}  {o.meaning} (default: {o.default or 'none'})"
+                for o in OPTIONS
+            ),
             "",
             "commands:",
             *(f"  {verb:11}{meaning}" for verb, meaning in VERBS.items()),

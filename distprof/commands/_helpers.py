@@ -22,6 +22,7 @@ from distprof.contract.options import RUNS_VARIABLE
 
 if TYPE_CHECKING:
     from distprof.capture.recorder import Recorder
+    from distprof.collect.budget import Budget
     from distprof.collect.connection import Connection
     from distprof.collect.sampler import Sampler
 
@@ -178,15 +179,24 @@ class _Helper:
         before_flush: Callable[[], None] = lambda: None,
     ) -> "Sampler":
         from distprof import sources
-        from distprof.capture import journal
         from distprof.collect.link import Link
         from distprof.collect.sampler import Sampler
 
         assignment, connection = self.assignment, self.connection()
-        own_file = journal.Writer(self.run.capture, f"{self.role}-{assignment.identity.rank}")
-        link = Link(own_file, connection, _disk_warning(assignment, self.wrapper))
+        name = f"{self.role}-{assignment.identity.rank}"
+        link = Link(self.run.capture, name, connection, _disk_warning(assignment, self.wrapper))
         context = sources.Context(recorder, assignment, restarted, say=self.say_once)
-        return Sampler(sources.discover(self.role), context, link, before_flush)
+        return Sampler(sources.discover(self.role), context, link, self._budget(), before_flush)
+
+    def _budget(self) -> "Budget":
+        """Each rank has an equal share, of which the helpers that it may start get a part."""
+        from distprof.collect.budget import Budget
+
+        rank, deadline = self.assignment, None
+        if (end := rank.environment.get("SLURM_JOB_END_TIME", "")).isdecimal():
+            deadline = time.monotonic_ns() + int(end) * 10**9 - time.time_ns()
+        share = rank.options.max_size / (rank.identity.size or 64)
+        return Budget(share * (0.7 if self.role == "rank" else 0.14), rank.started, deadline)
 
     def connection(self) -> "Connection | None":
         if self.assignment.options.collect != "stream":
@@ -219,7 +229,7 @@ class _Helper:
         _leave_pinned_core()
         merged = None
         with self.run.merging():
-            from distprof.commands.merge import finish
+            from distprof.commands._outputs import finish
 
             while merged != (ended := self.run.roster().ended):  # a late rank may have come
                 merged = ended

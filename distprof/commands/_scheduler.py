@@ -15,8 +15,10 @@ _STATES = ("CANCELLED", "PREEMPTED", "TIMEOUT", "DEADLINE", "OUT_OF_MEMORY")
 _SLACK_S, _PATIENCE_S = 3, 5
 
 
-def load_with_verdict(runs: Sequence[RunFolder], may_be_running: bool = True) -> Job:
-    job = load(runs, may_be_running)
+def load_with_verdict(
+    runs: Sequence[RunFolder], may_be_running: bool = True, is_quick: bool = False
+) -> Job:
+    job = load(runs, may_be_running, is_quick)
     is_open = job.first_failure and job.first_failure.ending in (
         "unknown",
         "lost_node",
@@ -28,7 +30,7 @@ def load_with_verdict(runs: Sequence[RunFolder], may_be_running: bool = True) ->
     recorder.fact("slurm_state", state=state)
     with suppress(OSError):
         journal.Writer(runs[0].capture, "scheduler").append([recorder.next_batch(last=True)[1]])
-    return load(runs, may_be_running=False)
+    return load(runs, False, is_quick)
 
 
 def _ask(job: Job) -> str | None:

@@ -119,7 +119,7 @@ class Server:
         return silence > _AFTER_SILENCE_S
 
     def finish(self) -> None:
-        from distprof.commands.merge import finish
+        from distprof.commands._outputs import finish
 
         self.aggregator.serve_until_quiet(_LAST_WORDS_S, _LAST_WORDS_S * 2)
         self.aggregator.close()

@@ -1,6 +1,7 @@
 """distprof doctor"""
 
 import argparse
+import importlib.util
 import os
 import shutil
 import time
@@ -16,6 +17,7 @@ from distprof.commands._parser import Parser
 from distprof.contract import options
 from distprof.contract.assignment import Assignment
 from distprof.contract.errors import printable
+from distprof.contract.preload import CUPTI_LIBRARY, CUPTI_REMEDY, Segments
 
 Check = tuple[bool, str, str]  # whether it works, what it is, and details or the remedy
 
@@ -24,6 +26,13 @@ _KERNEL_FEATURES = (
     ("I/O bytes", "/proc/self/io", "CONFIG_TASK_IO_ACCOUNTING"),
     ("Child processes while they run", "/proc/thread-self/children", "CONFIG_PROC_CHILDREN"),
 )
+_CONTAINER_FLAGS = {
+    "apptainer": "without --net, or put distprof inside the image",
+    "singularity": "without --net, or put distprof inside the image",
+    "bwrap": "with --proc /proc and --share-net, and without --clearenv",
+    "podman": "not seen; put distprof inside the image, with --env-host --network=host",
+    "docker": "not seen; put distprof inside the image, with --network=host",
+}
 
 
 def add_arguments(parser: Parser) -> None:
@@ -32,7 +41,8 @@ def add_arguments(parser: Parser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     chosen, command = options.parse(["--", "doctor"], os.environ)
-    assignment = Assignment(chosen, command, dict(os.environ), os.getpid(), time.monotonic_ns(), 0)
+    itself = os.getpid(), time.monotonic_ns(), 0, Segments("", -1)
+    assignment = Assignment(chosen, command, dict(os.environ), *itself)
     print(printable(f"distprof {__version__} on {os.uname().nodename}"))
     for works, what, detail in (*_running(assignment), *_measuring(assignment)):
         print(printable(f"  {'yes' if works else 'no ':3}  {what}{': ' if detail else ''}{detail}"))
@@ -46,6 +56,10 @@ def _running(assignment: Assignment) -> Iterator[Check]:
     else:
         found = [n for n in ("mpirun", "mpiexec", "srun", "flux", "torchrun") if shutil.which(n)]
         yield bool(found), "Launchers", ", ".join(found) or "none on PATH; load an MPI module"
+
+    for runtime, flags in _CONTAINER_FLAGS.items():
+        if shutil.which(runtime):
+            yield not flags.startswith("not"), f"MPI calls inside {runtime}, from outside", flags
 
     output = Path(assignment.options.output).absolute()
     writable = os.access(next(p for p in (output, *output.parents) if p.exists()), os.W_OK)
@@ -67,6 +81,8 @@ def _measuring(assignment: Assignment) -> Iterator[Check]:
             yield False, sources.title(module), str(error)
         else:
             yield not warnings, sources.title(module), "; ".join(warnings)
+    library = Path(importlib.util.find_spec("distprof_launcher").origin).with_name(CUPTI_LIBRARY)  # type: ignore[union-attr, arg-type]
+    yield library.exists(), "NVIDIA kernels", "" if library.exists() else CUPTI_REMEDY
     for what, path, setting in _KERNEL_FEATURES:
         present = os.path.exists(path)
         yield present, what, "" if present else f"needs a kernel with {setting}"

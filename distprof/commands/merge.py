@@ -1,18 +1,26 @@
 """distprof merge"""
 
 import argparse
+import math
 import os
 import sys
 from pathlib import Path
 
 from distprof import export
 from distprof.analysis.study import Study
-from distprof.capture.run_folder import RunFolder, drafting
-from distprof.commands._parser import Parser
+from distprof.capture.run_folder import RunFolder
+from distprof.commands import _outputs, _parallel
+from distprof.commands._parser import Parser, window
 from distprof.commands._scheduler import load_with_verdict
 from distprof.contract.errors import UserError, message
+from distprof.contract.identity import MAX_RANKS
+from distprof.contract.options import parse_numbers
+from distprof.export.selection import MOST_EVENTS, MOST_TRACKS, Selection
+from distprof.model import words
 from distprof.model.loading import load
-from distprof.report import document, page, text
+from distprof.model.mpi import ALL_TIME
+from distprof.model.team import Team
+from distprof.report import text
 
 
 def add_arguments(parser: Parser) -> None:
@@ -23,58 +31,92 @@ def add_arguments(parser: Parser) -> None:
         metavar="FILE",
         help="write only the trace, to this file (default: trace and report, in the first RUN)",
     )
+    parser.add_argument("--format", choices=export.FORMATS, default="perfetto")
+    parser.add_argument("--ranks", type=_ranks, metavar="LIST", help="only these: 0-7,64")
+    parser.add_window()
+    parser.add_argument(
+        "--max-events",
+        type=_count,
+        metavar="N",
+        help=f"thin to about this many (default for a trace: {MOST_EVENTS:,})",
+    )
     parser.add_argument(
         "--unmerged",
         action="store_true",
         help="take each RUN as an output folder, and merge its ended runs that have no trace yet",
     )
-    parser.add_argument("--format", choices=export.FORMATS, default="perfetto")
+
+
+def _ranks(given: str) -> frozenset[int]:
+    try:
+        return parse_numbers(given, MAX_RANKS)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{given!r} is not a list such as 0-7,64") from None
+
+
+def _count(given: str) -> float:
+    try:
+        number = float(given.lower().replace(",", "").replace("k", "e3").replace("m", "e6"))
+    except ValueError:
+        number = 0
+    if not number >= 1:
+        raise argparse.ArgumentTypeError(f"{given!r} is not a number such as 500000 or 20M")
+    return number
 
 
 def run(arguments: argparse.Namespace) -> None:
     if arguments.unmerged:
         _finish_unmerged(arguments.runs)
-        return
+    else:
+        with _parallel.team() as team:
+            _merge(arguments, team)
+
+
+def _merge(arguments: argparse.Namespace, team: Team) -> None:
     runs = [RunFolder.find(given) for given in arguments.runs]
-    target = arguments.to or runs[0].path / export.FORMATS[arguments.format]
+    is_cut = any(getattr(arguments, name) is not None for name in ("ranks", "since", "until"))
+    target = arguments.to or runs[0].path / f"{'cut-' * is_cut}{export.FORMATS[arguments.format]}"
     if target.exists() and not target.is_file():
         raise UserError(f"{target} is not a regular file; give --to the name of one")
     if any(target.resolve().is_relative_to(each.capture) for each in runs):
         raise UserError(f"{target} is inside the capture; give --to another place")
-    study = Study(load_with_verdict(runs))
+    if team.size > 1 and arguments.format != "perfetto":
+        raise UserError(
+            f"only a trace is merged in parallel; write {arguments.format} without mpirun"
+        )
+
+    job = load_with_verdict(runs) if team.size == 1 else load(runs)
+    if team.size > 1 and job.state == "running":
+        raise UserError("the job is still running; merge it without mpirun")
+    if arguments.ranks and not any(rank.number in arguments.ranks for rank in job.ranks):
+        raise UserError(
+            "there is no data from those ranks, only from "
+            f"{words.ranks([r.number for r in job.ranks])}"
+        )
+    study = Study(job, window(arguments, job.start, job.end) or ALL_TIME, team)
+    limits = (MOST_EVENTS, MOST_TRACKS) if arguments.format == "perfetto" else (math.inf, math.inf)
+    selection = Selection(study, arguments.ranks, arguments.max_events or limits[0], limits[1])
     try:
         if arguments.to or target != runs[0].trace:
-            export.write(study, arguments.format, target)
-            sys.stderr.write(message(f"wrote {target}"))
+            export.write(selection, arguments.format, target)
+            said = message(f"wrote {target}")
         else:
-            write_outputs(study, runs[0])
-            sys.stderr.write(text.summary(study, runs[0].path))
+            _outputs.write(study, runs[0], selection)
+            said = text.summary(study, runs[0].path) if team.member == 0 else ""
     except OSError as error:
         raise UserError(f"cannot write {target}: {error.strerror}; try --to FILE") from None
+    if team.member == 0:
+        sys.stderr.write(said + (message(selection.notice) if selection.notice else ""))
 
 
 def _finish_unmerged(outputs: list[str]) -> None:
     found = {path.resolve().parent for each in outputs for path in Path(each).glob("*/capture")}
     for folder in map(RunFolder, sorted(found)):
-        if folder.path.stat().st_uid == os.geteuid() and not (
-            folder.is_merged() or folder.is_growing()
-        ):
+        is_done = folder.is_merged() and folder.trace.exists()
+        if folder.path.stat().st_uid == os.geteuid() and not (is_done or folder.is_growing()):
             try:
-                sys.stderr.write(finish(folder, may_ask_slurm=True))
+                study = Study(load_with_verdict([folder], may_be_running=False))
+                _outputs.write(study, folder, Selection(study))
+                sys.stderr.write(text.summary(study, folder.path))
             except UserError as error:  # the other runs still get their turn
                 sys.stderr.write(message(str(error)))
-
-
-def finish(folder: RunFolder, may_ask_slurm: bool = False) -> str:
-    """Write all that a run gets when it ends, and return its summary."""
-    study = Study((load_with_verdict if may_ask_slurm else load)([folder], False))
-    write_outputs(study, folder)
-    return text.summary(study, folder.path)
-
-
-def write_outputs(study: Study, folder: RunFolder) -> None:
-    """report.json comes last, since it shows others that the run is merged."""
-    export.write(study, "perfetto", folder.trace)
-    for path, view in ((folder.page, page), (folder.report, document)):
-        with drafting(path) as draft:
-            draft.write_text(view.render(study), encoding="utf-8")

@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from distprof.analysis.study import Study
 from distprof.capture.run_folder import RunFolder
+from distprof.commands import _parallel
 from distprof.commands._parser import Parser, window
 from distprof.commands._scheduler import load_with_verdict
 from distprof.model.mpi import ALL_TIME
@@ -15,18 +16,23 @@ from distprof.report import document, text
 def add_arguments(parser: Parser) -> None:
     parser.add_runs()
     parser.add_argument("--json", action="store_true", help="print what report.json holds")
+    parser.add_argument("--quick", action="store_true", help="read only the totals of a large run")
     parser.add_window()
 
 
 def run(arguments: argparse.Namespace) -> None:
     runs = [RunFolder.find(given) for given in arguments.runs]
-    job, folder = load_with_verdict(runs), runs[0]
-    study = Study(job, window(arguments, job.start, job.end) or ALL_TIME)
-    if job.state != "running" and not folder.is_merged():  # nobody survived to do it
-        from distprof.commands.merge import write_outputs
+    job, folder = load_with_verdict(runs, is_quick=arguments.quick), runs[0]
+    study = Study(job, window(arguments, job.start, job.end) or ALL_TIME, _parallel.alone())
+    if (
+        job.state != "running" and job.has_events and not folder.is_merged()
+    ):  # nobody survived to do it
+        from distprof.commands import _outputs
+        from distprof.export.selection import Selection
 
         with suppress(OSError):  # someone else's run can still be read
-            write_outputs(study if study.asked == ALL_TIME else Study(job), folder)
+            whole = study if study.asked == ALL_TIME else Study(job)
+            _outputs.write(whole, folder, Selection(whole))
     if arguments.json:
         sys.stdout.write(document.render(study))
     else:

@@ -20,13 +20,13 @@ def add_arguments(parser: Parser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     folder, console = RunFolder.find(arguments.run), Console()
-    study = Study(load([folder]))
+    study = Study(load([folder], is_quick=True))
     if console.is_terminal and not arguments.once:
         with Live(console=console, screen=True, auto_refresh=False) as screen:
             while study.job.state == "running":
                 screen.update(live.picture(study, console.height), refresh=True)
                 started = time.monotonic()
-                study = Study(load([folder]))
+                study = Study(load([folder], is_quick=True))
                 time.sleep(max(0.5, time.monotonic() - started))  # at most half of a login core
     if not console.is_terminal:
         console.width = 160

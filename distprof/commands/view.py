@@ -86,7 +86,8 @@ def _trace(given: str) -> Path:
     if not (folder.is_merged() and folder.trace.exists()):
         from distprof import export
         from distprof.analysis.study import Study
+        from distprof.export.selection import Selection
         from distprof.model.loading import load
 
-        export.write(Study(load([folder])), "perfetto", folder.trace)
+        export.write(Selection(Study(load([folder]))), "perfetto", folder.trace)
     return folder.trace

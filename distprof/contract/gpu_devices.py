@@ -21,6 +21,11 @@ def view() -> str | None:
     return " ".join(filter(is_usable, paths)) if paths else None
 
 
+def pci_address(domain: int, location: int) -> str:
+    """A partition's number takes the place of the PCI function."""
+    return f"{domain:04x}:{location >> 8 & 0xFF:02x}:{location >> 3 & 0x1F:02x}.{location & 7}"
+
+
 def _names(folder: str, prefix: str) -> list[str]:
     names = os.listdir(folder) if os.path.isdir(folder) else []
     return sorted(n for n in names if n.startswith(prefix) and n.removeprefix(prefix).isdigit())

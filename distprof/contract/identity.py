@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     Environment = Mapping[str, str]
 
 MAX_RANKS = 1 << 22
+IMPORTED = "import"  # as a launcher: the run was made from another tool's files
 _SLURM_SPECIAL_STEPS = 0xFFFFFFF0  # the batch, extern and interactive steps lie above
 
 

@@ -28,7 +28,12 @@ class Options:
     gpu_metrics: frozenset[str]
     mpi: str
     stacks: float  # 0 for off
+    kernels: bool
+    counters: str
+    counter_defs: str
+    max_size: float  # bytes
     collect: str
+    rocprof_folder = ""  # set by the wrapper where it starts rocprofv3
 
 
 def parse_time(text: str) -> int:
@@ -58,6 +63,20 @@ def _rate(text: str) -> float:
 
 def _stack_rate(text: str) -> float:
     return 0 if text.strip().lower() in ("off", "none", "0") else _rate(text)
+
+
+def _switch(text: str) -> bool:
+    return bool(
+        ("off", "on", "0", "1", "no", "yes", "false", "true").index(text.strip().lower()) % 2
+    )
+
+
+def _size(text: str) -> float:
+    number = text.strip().upper().removesuffix("B").removesuffix("I")
+    power = "KMGT".find(number[-1:] or "?") + 1
+    if not (size := float(number[: -1 if power else None]) * (1 << 10 * power)) >= 1 << 16:
+        raise ValueError(text)
+    return size
 
 
 def _folder(text: str) -> str:
@@ -114,7 +133,8 @@ class Option:
     ) -> None:
         self.usage, self.default, self.parse = usage, default, parse
         self.meaning, self.expected = meaning, expected
-        self.flags = usage.rpartition(" ")[0].split(", ")
+        self.takes_value = " " in usage
+        self.flags = (usage.rpartition(" ")[0] or usage).split(", ")
         self.attribute = self.flags[-1][2:].replace("-", "_")
         self.variable = f"DISTPROF_{self.attribute.upper()}"
 
@@ -166,6 +186,16 @@ OPTIONS = (
         "call-stack samples a second",
         f"off, or samples a second up to {MAX_RATE}",
     ),
+    Option("--kernels", "off", _switch, "record GPU kernels and memory copies", "on or off"),
+    Option("--counters LIST", "", str, "AMD hardware counters for each kernel", "counter names"),
+    Option("--counter-defs FILE", "", str, "counter definitions of your own", "a YAML file"),
+    Option(
+        "--max-size SIZE",
+        "10G",
+        _size,
+        "the capture's budget for the whole job",
+        "a size from 64K up: 500M, 10G",
+    ),
     Option(
         "--collect stream|files",
         "stream",
@@ -193,7 +223,9 @@ def parse(words: list[str], environment: "Mapping[str, str]") -> tuple[Options, 
         flag, attached, text = word.partition("=")
         if flag not in by_flag:
             raise UserError(f"unknown option {flag}; the options are {', '.join(by_flag)}")
-        if not attached and (text := next(remaining, "--")).startswith("--"):
+        if not attached and not by_flag[flag].takes_value:
+            text = "on"
+        elif not attached and (text := next(remaining, "--")).startswith("--"):
             raise UserError(f"{flag} needs a value: {by_flag[flag].expected}")
         given[by_flag[flag]] = flag, text
 
@@ -204,6 +236,7 @@ def parse(words: list[str], environment: "Mapping[str, str]") -> tuple[Options, 
             setattr(options, option.attribute, option.parse(text))
         except ValueError:
             raise UserError(f"{origin} is {text!r}; expected {option.expected}") from None
+    options.kernels |= bool(options.counters)
     if not (command := list(remaining)):
         raise UserError("no program to run; try: mpirun -n 4 distprof -- ./app")
     return options, command

@@ -8,6 +8,8 @@ if TYPE_CHECKING:
 
 VARIABLE = "DISTPROF_PRELOAD"  # the socket's name, ns for each call, and 1 while the delay lasts
 BELL = "-bell"  # added to that name: a datagram there has the sampler drain the rings
+CUPTI_LIBRARY = "libdistprof_cupti.so"
+CUPTI_REMEDY = "distprof was installed without CUPTI; install it again with CUDA_HOME set"
 MAX_SEGMENTS = 64
 NO_MPI, STARTING, RUNNING, FINALISED = range(4)  # a segment's state
 UNFINISHED = (STARTING, RUNNING)

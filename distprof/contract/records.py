@@ -17,6 +17,7 @@ class Role(IntEnum):
     COLLECTIVE_DONE = 9
     TARGET = 10  # one-sided
     FOLD = 11  # `number` calls, which took `bytes` of time
+    REGION = 12  # only in the ring: `number` is its name, and `tag` its depth
 
 
 PART = 0xFFFF  # as a function: one more message of the call in the next whole record

@@ -11,6 +11,8 @@ from distprof.contract.mpi_functions import FUNCTIONS
 RING_RECORDS = 1 << 15
 MAX_RINGS, MAX_THREADS = 64, 1024  # threads without a ring still have exact totals
 MAX_PEERS, MAX_COMMUNICATORS = 1 << 18, 1 << 13
+MAX_REGION_NAMES, MAX_DEPTH = 1 << 10, 32
+KERNEL_RECORDS, MAX_DEVICES = 1 << 17, 64
 VISIBLE_MESSAGES = 1 << 10  # further ones lie in the application's own memory
 
 
@@ -35,11 +37,22 @@ class Peer(Structure):
     _fields_ = _fields((c_int64, "sent sent_bytes received received_bytes"))
 
 
+class Region(Structure):
+    _fields_ = _fields((c_int64, "count ticks mpi_ticks"), (c_char * 104, "name"))
+
+
+class Visit(Structure):
+    """To a region, which has not ended. `busy` is the thread's when it began."""
+
+    _fields_ = _fields((c_int64, "start busy name"))
+
+
 class Thread(Structure):
     _fields_ = _fields(
         (c_int64, "tail"),  # the sampler's, so it has a cache line to itself
         (c_int64 * 15, "padding"),
-        (c_int64, "head tid busy lost paused unnumbered polling_since"),
+        (c_int64, "head tid busy lost paused unnumbered polling_since depth"),
+        (Visit * MAX_DEPTH, "visits"),
         (Record, "call fold"),  # the call that it is in (end is 0) or was in last; the open fold
         (Total * len(FUNCTIONS), "totals"),
     )
@@ -72,15 +85,37 @@ class Segment(Structure):
     _fields_ = _fields(
         (c_int64, "state"),  # first, for the wrapper, which reads only this
         (c_int64, "is_known_mpi rank size uses_counter first_tick first_ns"),
-        (c_int64, "initialised finalising is_crowded"),
+        (c_int64, "mpi_started initialised finalising is_crowded"),
         (c_int64, "is_aborting"),  # until the sampler has seen it
-        (c_int64, "threads_used communicators_used messages_used"),
+        (c_int64, "threads_used communicators_used messages_used regions_used"),
         # From the sampler: the budget, as ticks for each call, or 0; and two switches.
         (c_int64, "interval is_outside_window is_unread"),
         (c_char * 128, "library"),
         (Thread * MAX_THREADS, "threads"),
         (Communicator * MAX_COMMUNICATORS, "communicators"),
         (Message * VISIBLE_MESSAGES, "messages"),
+        (Region * MAX_REGION_NAMES, "regions"),
         (Peer * MAX_PEERS, "peers"),
         (Record * RING_RECORDS * MAX_RINGS, "rings"),
+    )
+
+
+class Dispatch(Structure):
+    """As in capture.dispatches."""
+
+    _fields_ = _fields(
+        (c_int64, "start end bytes grid_x grid_y grid_z"),
+        (c_int32, "name device is_copy thread group_x group_y group_z"),
+        (c_uint32, "queue number"),
+    )
+
+
+class Kernels(Structure):
+    """The CUPTI library's shared memory. Its times are CLOCK_MONOTONIC."""
+
+    _fields_ = _fields(
+        (c_int64, "state head tail lost error names_size"),
+        (c_char * 32 * MAX_DEVICES, "addresses"),
+        (c_char * (16 << 20), "names"),  # one after another, each with its zero
+        (Dispatch * KERNEL_RECORDS, "ring"),
     )

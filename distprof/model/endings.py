@@ -4,6 +4,7 @@ import signal
 
 import numpy as np
 
+from distprof.contract.identity import IMPORTED
 from distprof.model.job import Ending, Job, Node, Rank
 
 _SECOND = 10**9
@@ -62,6 +63,8 @@ def moment(rank: Rank) -> int:
 
 def _ending(job: Job, rank: Rank, is_running: bool, all_went_well: bool) -> Ending:
     told, mpi = rank.told_to_end, rank.mpi
+    if job.launcher == IMPORTED:
+        return "exit"  # or there would be no file
     if mpi and mpi.abort and not (told and told.time < mpi.abort.start):
         return "mpi_abort"
     if is_running and not rank.has_exited:

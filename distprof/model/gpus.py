@@ -12,7 +12,7 @@ from distprof.capture.streams import Stream
 from distprof.model import counters
 from distprof.model.clock import Clock
 from distprof.model.counters import Counter
-from distprof.model.job import Binding, Gpu
+from distprof.model.job import Binding, Gpu, Node
 
 _HIP_VARIABLES = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")
 
@@ -52,6 +52,29 @@ def _energy(power: Counter | None, meter: Counter | None) -> Counter | None:
             joules += np.interp(times, read, np.concatenate([[0], np.cumsum(errors)]))
     joules = np.maximum.accumulate(joules)
     return replace(power, name=gpu_series.ENERGY, unit="J", values=joules, readings=joules)
+
+
+def join_dispatches(node: Node) -> None:
+    """By PCI address. A GPU that only the dispatches know of is added."""
+    by_pci = {gpu.pci: gpu for gpu in node.gpus}
+    for rank in node.ranks:
+        used = {}
+        for process in rank.dispatches:
+            numbers = {n for chunk in process.chunks() for n in np.unique(chunk["device"]).tolist()}
+            process.devices = {n: process.devices.get(n, {"index": n}) for n in sorted(numbers)}
+            for number, device in process.devices.items():
+                pci = device["pci"] = device.get("pci") or f"agent {number}"
+                if pci not in by_pci:
+                    info = dict.fromkeys(
+                        ("vendor", "model", "architecture", "compute_units", "memory_bytes")
+                    )
+                    by_pci[pci] = Gpu(
+                        device["index"], pci, {key: device.get(key) for key in info}, {}
+                    )
+                used[pci] = True
+        if used:
+            rank.binding = Binding(list(used), "driver")
+    node.gpus = sorted(by_pci.values(), key=lambda gpu: gpu.index)
 
 
 def binding(rank: list[Stream], samplers: list[Stream], gpus: list[Gpu]) -> Binding:

@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple
 from distprof.capture import gpu_series
 from distprof.model.counters import Counter
 from distprof.model.mpi import Mpi
+from distprof.model.named_events import NamedEvents
 from distprof.model.stacks import Stacks
 
 State = Literal["completed", "failed", "killed", "running"]
@@ -61,6 +62,8 @@ class Rank:
     peak_rss_bytes: int | None
     counters: list[Counter]
     binding: Binding
+    dispatches: list[NamedEvents]  # of each of its processes that has any
+    regions: list[NamedEvents]
     stacks: dict[str, Stacks]  # by language
     profiler_cpu_s: float  # of its sampler
     mpi: Mpi | None  # None if it was not seen
@@ -116,6 +119,14 @@ class Job:
     has_events: bool = True  # False if only totals and roll-ups were read
     state: State = "running"
     first_failure: Rank | None = None
+
+    def forget_events(self) -> None:
+        """Keep only the totals and series, which are quick to analyse."""
+        self.has_events = False
+        for rank in self.ranks:
+            rank.dispatches, rank.stacks = [], {}
+            for thread in rank.mpi.threads if rank.mpi else ():
+                thread.blocks = []
 
     @property
     def slurm(self) -> dict[str, str]:

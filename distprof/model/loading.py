@@ -7,19 +7,28 @@ from distprof.capture import stack_tree, streams
 from distprof.capture.run_folder import RunFolder
 from distprof.capture.streams import Capture, Stream
 from distprof.contract.errors import UserError
-from distprof.contract.identity import MAX_RANKS
-from distprof.model import clock, counters, endings, gpus, mpi, stacks
+from distprof.contract.identity import IMPORTED, MAX_RANKS
+from distprof.model import clock, counters, endings, gpus, mpi, named_events, stacks
 from distprof.model.clock import Clock
 from distprof.model.job import Binding, Job, Node, Quality, Rank, Told
 
+_SMALL_BYTES = 16 << 20
 
-def load(runs: Sequence[RunFolder], may_be_running: bool = True) -> Job:
-    capture = streams.read(path for run in runs for path in run.journals())
+
+def load(runs: Sequence[RunFolder], may_be_running: bool = True, is_quick: bool = False) -> Job:
+    """`is_quick` reads only the roll-ups and the latest batches, if the capture is large."""
+    digests = [path for run in runs for path in run.journals(digests=True)] if is_quick else []
+    is_quick = bool(digests) and sum(run.size() for run in runs) > _SMALL_BYTES
+    capture = streams.read([path for run in runs for path in run.journals()], digests * is_quick)
     try:
         job = _build(capture, " and ".join(str(run.path) for run in runs))
     except (LookupError, TypeError, ValueError, OverflowError, AttributeError) as error:
         raise UserError(f"{runs[0].path}: the capture has a malformed record ({error!r})") from None
-    unfinished = job.missing_ranks or not all(rank.has_exited for rank in job.ranks)
+    if is_quick:
+        job.forget_events()
+    unfinished = job.launcher != IMPORTED and (
+        job.missing_ranks or not all(rank.has_exited for rank in job.ranks)
+    )
     endings.judge(job, bool(may_be_running and unfinished and any(r.is_growing() for r in runs)))
     return job
 
@@ -44,6 +53,7 @@ def _build(capture: Capture, where: str) -> Job:
             namesakes[host] += 1
             name = host if namesakes[host] == 1 else f"{host} ({namesakes[host]})"
             nodes.append(_node(name, own, clocks[key]))
+            gpus.join_dispatches(nodes[-1])
             shared = (s.latest.cpu_ns for s in by_node[key] if s.about["role"] != "rank")
             nodes[-1].profiler_cpu_s = sum(shared) / 1e9
     ranks = sorted((rank for node in nodes for rank in node.ranks), key=lambda rank: rank.number)
@@ -180,6 +190,7 @@ def _rank(own: list[Stream], node: str, node_clock: Clock, binding: Binding) -> 
     readings = {counter.name: float(counter.readings[-1]) for counter in series}
     cpu_ns = _greatest(ending.get("cpu_ns"), readings.get("CPU"))
     told = next((fact for stream in own if (fact := stream.fact("told_to_end"))), None)
+    on_gpus, regions = named_events.assemble(own, node_clock)
     return Rank(
         number=own[0].about["rank"],
         node=node,
@@ -198,6 +209,8 @@ def _rank(own: list[Stream], node: str, node_clock: Clock, binding: Binding) -> 
         peak_rss_bytes=_greatest(ending.get("peak_rss"), readings.get("Peak RSS")),
         counters=series,
         binding=binding,
+        dispatches=on_gpus,
+        regions=regions,
         stacks=stacks.assemble(own, node_clock),
         profiler_cpu_s=sum(stream.latest.cpu_ns for stream in own) / 1e9,
         told_to_end=Told(told["signal"], node_clock.at(told["time"]), told["by_slurm"])
@@ -218,8 +231,10 @@ def _quality(capture: Capture, ranks: list[Rank]) -> Quality:
     cpu_ns += sum(stream.latest.cpu_ns for stream in own)
     notes = [note["text"] for stream in own for note in stream.facts.get("note", [])]
     return Quality(
-        stored=sum(stream.stored_rows for stream in own),
-        lost=capture.lost_rows + sum(rank.mpi.lost for rank in ranks if rank.mpi),
+        stored=sum(stream.latest.taken for stream in own) - capture.lost_rows,
+        lost=capture.lost_rows
+        + sum(n for s in own for name, n in s.states.items() if name.startswith("lost "))
+        + sum(rank.mpi.lost for rank in ranks if rank.mpi),
         unmatched_messages=sum(rank.mpi.unnumbered for rank in ranks if rank.mpi),
         skipped_ticks=sum(stream.latest.skipped for stream in own),
         damaged_blocks=capture.damaged_blocks,

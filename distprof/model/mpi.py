@@ -112,7 +112,7 @@ class Mpi:
         """Chunks in time order. A part has the times and function of its call, and `is_part`."""
         chunk: list[Columns] = []
         rows = 0
-        for block in self._blocks_in(thread, window):
+        for block in self.blocks_in(thread, window):
             try:
                 chunk.append(self._checked(block.read()))
             except BadBatch:  # it passed its checksum, so it was written this way
@@ -124,7 +124,7 @@ class Mpi:
         if chunk or thread.unwritten:
             yield self._joined(chunk, thread.unwritten, window)
 
-    def _blocks_in(self, thread: Thread, window: tuple[int, int]) -> list[StoredBlock]:
+    def blocks_in(self, thread: Thread, window: tuple[int, int]) -> list[StoredBlock]:
         if window == ALL_TIME or not thread.blocks:
             return thread.blocks
         earliest, latest = self.clock.to_job(thread.spans.ravel()).reshape(-1, 2).T

@@ -58,6 +58,8 @@ def duration(seconds: float) -> str:
 def ending(rank: Rank) -> str:
     names = {number.value: number.name for number in signal.Signals}
     status = f"exit code {rank.exit_code}"
+    if rank.ending == "exit" and rank.exit_code is None:
+        return "exit code not recorded"
     if rank.signal is not None:
         status = f"killed by {names.get(rank.signal, f'signal {rank.signal}')}"
     if rank.ending == "mpi_abort" and (call := rank.mpi and rank.mpi.abort):

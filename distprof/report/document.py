@@ -7,6 +7,7 @@ from typing import Any
 from distprof.analysis import resources
 from distprof.analysis.blame import KINDS
 from distprof.analysis.findings import Finding
+from distprof.analysis.regions import Region
 from distprof.analysis.study import Study
 from distprof.contract.records import NOBODY, Role
 from distprof.model import words
@@ -41,7 +42,10 @@ def build(study: Study) -> dict[str, Any]:
         "efficiency": study.efficiency and study.efficiency._asdict(),
         "findings": [_finding(finding) for finding in study.findings],
         "hotspots": [spot._asdict() for spot in study.hotspots],
-        "nodes": [_node(node) for node in job.nodes],
+        "kernels": list(map(vars, study.kernels_and_copies[0])),
+        "copies": list(map(vars, study.kernels_and_copies[1])),
+        "regions": [_region(study, region) for region in study.regions],
+        "nodes": [_node(study, node) for node in job.nodes],
         "ranks": [_rank(rank) | _waits(study, place) for place, rank in enumerate(job.ranks)],
         "quality": dataclasses.asdict(job.quality),
     }
@@ -59,7 +63,18 @@ def _waits(study: Study, place: int) -> dict[str, Any]:
     return {"useful_s": float(study.useful_s[place]), "waited_s": waited, "caused_wait_s": caused}
 
 
-def _node(node: Node) -> dict[str, Any]:
+def _region(study: Study, region: Region) -> dict[str, Any]:
+    return {
+        "name": region.name,
+        "count": region.visits,
+        "time_s": float(region.time_s.max()),
+        "efficiency": region.efficiency and region.efficiency._asdict(),
+        "imbalance_s": region.imbalance_s,
+        "slowest_rank": study.job.ranks[region.useful_s.argmax()].number,
+    }
+
+
+def _node(study: Study, node: Node) -> dict[str, Any]:
     return {
         "name": node.name,
         "clock_error_ns": node.clock_error_ns,
@@ -67,11 +82,11 @@ def _node(node: Node) -> dict[str, Any]:
         **node.info,
         "energy_j": resources.node_energy_j(node),
         "agents": node.agents,
-        "gpus": [_gpu(gpu) for gpu in node.gpus],
+        "gpus": [_gpu(gpu, *study.kernel_shares.get(gpu, (None, None))) for gpu in node.gpus],
     }
 
 
-def _gpu(gpu: Gpu) -> dict[str, Any]:
+def _gpu(gpu: Gpu, working: float | None, starved: float | None) -> dict[str, Any]:
     series = {
         name: {"unit": counter.unit, "mean": counter.mean, "max": float(counter.values.max())}
         for name, counter in gpu.counters.items()
@@ -81,6 +96,8 @@ def _gpu(gpu: Gpu) -> dict[str, Any]:
         "pci": gpu.pci,
         **gpu.info,
         "energy_j": gpu.energy_j,
+        "kernel_share": working,
+        "idle_in_mpi_share": starved,
         "series": series,
     }
 

@@ -13,7 +13,7 @@ from distprof.capture.stack_tree import PYTHON
 from distprof.model import words
 from distprof.model.job import Gpu, Job
 
-_MOST_HOTSPOTS = 15
+_MOST_HOTSPOTS, _MOST_COUNTERS = 15, 4
 
 
 class Table(NamedTuple):
@@ -25,6 +25,8 @@ class Table(NamedTuple):
 def all_of(study: Study) -> list[Table]:
     job = study.job
     every = [
+        _region_table(study),
+        _kernel_table(study),
         _hotspot_table(study),
         _call_table(job),
         _wait_table(study),
@@ -33,6 +35,51 @@ def all_of(study: Study) -> list[Table]:
         _gpu_table(job),
     ]
     return [table for table in every if table.rows]
+
+
+def _region_table(study: Study) -> Table:
+    rows = [
+        (
+            region.name,
+            f"{region.visits:,}",
+            words.duration(region.time_s.max()),
+            *(
+                (f"{pop.parallel:.0%}", f"{pop.load_balance:.0%}")
+                if (pop := region.efficiency)
+                else "--"
+            ),
+            words.duration(region.imbalance_s),
+            str(study.job.ranks[region.useful_s.argmax()].number)
+            if study.matters(2 * region.imbalance_s)
+            else "-",
+        )
+        for region in study.regions
+    ]
+    titles = "Region", "Visits", "Time", "Efficiency", "Load balance", "Imbalance", "Slowest rank"
+    return Table("Regions", titles, rows)
+
+
+def _kernel_table(study: Study) -> Table:
+    every = sorted((k for kind in study.kernels_and_copies for k in kind), key=lambda k: -k.time_ns)
+    counters = list(dict.fromkeys(name for kernel in every for name in kernel.counters))[
+        :_MOST_COUNTERS
+    ]
+    rows = [
+        (
+            words.duration(kernel.time_ns / 1e9),
+            f"{kernel.count:,}",
+            words.duration(kernel.time_ns / 1e9 / kernel.count),
+            *(
+                f"{kernel.counters[n] / kernel.count:.6g}" if n in kernel.counters else "-"
+                for n in counters
+            ),
+            hotspots.brief(kernel.name),
+        )
+        for kernel in every
+    ]
+    return Table(
+        "Kernels", ("GPU time", "Count", "Mean", *(f"Mean {n}" for n in counters), "Kernel"), rows
+    )
 
 
 def _hotspot_table(study: Study) -> Table:

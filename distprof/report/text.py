@@ -20,21 +20,21 @@ _MOST_ROWS = 32
 _MOST_ENDINGS, _MOST_FINDINGS = 4, 3
 
 
-def summary(study: Study, folder: Path) -> str:
+def summary(study: Study, folder: Path, has_trace: bool = True) -> str:
     """What a run prints when it ends."""
-    first, *rest = *_answer(study, _MOST_FINDINGS), *_files(folder)
-    return _joined([f"distprof: {first}", *(f"  {line}" for line in rest)])
+    first, *rest = *_answer(study, _MOST_FINDINGS), *_files(folder)[: 1 + has_trace]
+    return joined([f"distprof: {first}", *(f"  {line}" for line in rest)])
 
 
 def report(study: Study, folder: Path | None) -> str:
     first, *rest = _answer(study, len(study.findings))
     lines = [first, *(f"  {line}" for line in rest)]
     for table in tables.all_of(study):
-        lines += ["", *_aligned(table)]
-    return _joined([*lines, "", *_files(folder)] if folder else lines)
+        lines += ["", *aligned(table)]
+    return joined([*lines, "", *_files(folder)] if folder else lines)
 
 
-def _joined(lines: list[str]) -> str:
+def joined(lines: list[str]) -> str:
     return "".join(f"{printable(line)}\n" for line in lines)
 
 
@@ -92,7 +92,10 @@ def overview(study: Study) -> Iterator[str]:
         and (unseen := [r.number for r in job.ranks if not r.mpi])
     ):
         where = "" if len(unseen) == len(job.ranks) else f" in {words.ranks(unseen)}"
-        yield f"MPI was not seen{where}: the program uses none, or has it linked statically"
+        yield (
+            f"MPI was not seen{where}: there is none, or it is linked statically or sealed in a "
+            "container"
+        )
     yield from _spread("Peak RSS", job.ranks, lambda rank: rank.peak_rss_bytes, words.size)
     spots = [spot for spot in study.hotspots if spot.language == PYTHON] or study.hotspots
     if hottest := [spot for spot in spots[:3] if spot.self_share >= 0.05]:
@@ -100,6 +103,7 @@ def overview(study: Study) -> Iterator[str]:
             f"{hotspots.brief(s.function)} {s.self_share:.0%}" for s in hottest
         )
     yield from _gpus(job)
+    yield from _kernels(study)
     if joules := resources.job_energy_j(job):
         yield f"Energy: {words.energy(joules)}, of the parts that have a meter"
     yield from _quality(job)
@@ -168,6 +172,19 @@ def _gpus(job: Job) -> Iterator[str]:
     yield f"GPUs: {', '.join(parts)}"
 
 
+def _kernels(study: Study) -> Iterator[str]:
+    if not (shares := list(study.kernel_shares.values())):
+        return
+    count = sum(kernel.count for kernel in study.kernels_and_copies[0])
+    line = (
+        f"Kernels: {count:,}, running {statistics.mean(share for share, _ in shares):.0%} of the "
+        "time"
+    )
+    if starved := [share for _, share in shares if share is not None]:
+        line += f"; for {statistics.mean(starved):.0%} none ran while its rank was in MPI"
+    yield line
+
+
 def _quality(job: Job) -> Iterator[str]:
     quality = job.quality
     parts = [words.count(quality.stored, "record"), f"{quality.lost:,} lost"]
@@ -184,7 +201,7 @@ def _quality(job: Job) -> Iterator[str]:
     yield from (f"Note: {note}" for note in quality.notes[:_MOST_ENDINGS])
 
 
-def _aligned(table: tables.Table) -> Iterator[str]:
+def aligned(table: tables.Table) -> Iterator[str]:
     shown = [table.titles, *([printable(cell) for cell in row] for row in table.rows[:_MOST_ROWS])]
     widths = [max(map(len, column)) for column in zip(*shown, strict=True)]
     for row in shown:

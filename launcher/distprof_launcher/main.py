@@ -6,7 +6,7 @@ from distprof.contract import options
 from distprof.contract.errors import UserError, message
 from distprof_launcher import application, libc
 from distprof_launcher.inheritance import Inheritance
-from distprof_launcher.preload import Preload
+from distprof_launcher.preload import FOLDER, Preload
 from distprof_launcher.signals import Signals
 
 _LAUNCHERS = ("mpirun", "mpiexec", "srun", "orterun", "prterun", "aprun", "jsrun", "torchrun")
@@ -34,10 +34,15 @@ def main(arguments: list[str]) -> int:
             from distprof_launcher.misplaced import advice
 
             raise UserError(advice(words[: -len(command)], command))
+        tracer: tuple[list[str], dict[str, str]] = [], {}
+        if chosen.kernels:
+            from distprof_launcher import kernels
+
+            tracer = kernels.arrange(chosen, inheritance.environment, FOLDER)
     except UserError as error:
         sys.stderr.write(message(str(error)))
         return 2
-    return _wrap(chosen, command, inheritance)
+    return _wrap(chosen, command, inheritance, *tracer)
 
 
 def _names_a_program(words: list[str]) -> bool:
@@ -47,14 +52,23 @@ def _names_a_program(words: list[str]) -> bool:
     return words[0].startswith("-")
 
 
-def _wrap(chosen: options.Options, command: list[str], inheritance: Inheritance) -> int:
+def _wrap(
+    chosen: options.Options,
+    command: list[str],
+    inheritance: Inheritance,
+    prefix: list[str],
+    settings: dict[str, str],
+) -> int:
     libc.set_name("distprof")
     application.reserve_standard_descriptors()
     try:
         signals = Signals()
         preload = Preload(chosen, inheritance.environment)
         variables = {application.PROFILED: "1", options.AGGREGATOR_VARIABLE: None}
-        app = application.Application(command, inheritance, variables | preload.variables)
+        app = application.Application(
+            [*prefix, *command], inheritance, variables | settings | preload.variables
+        )
+        app.command = command
     except application.CannotRun as error:
         return error.report()
     except OSError as error:  # out of processes or descriptors
@@ -62,6 +76,9 @@ def _wrap(chosen: options.Options, command: list[str], inheritance: Inheritance)
         return application.become(command, inheritance)
 
     try:
+        from distprof_launcher import imports
+
+        imports.economise()
         from distprof_launcher.wrapper import Wrapper
 
         Wrapper(app, signals, preload, chosen, inheritance).run()

@@ -13,14 +13,17 @@ from distprof.contract.identity import identify
 from distprof.contract.options import Options
 from distprof.contract.peers import credentials
 
-LIBRARY = f"{os.path.dirname(os.path.abspath(__file__))}/libdistprof.so"
+FOLDER = os.path.dirname(os.path.abspath(__file__))
+LIBRARY = f"{FOLDER}/libdistprof.so"
+
+_NVTX = "NVTX_INJECTION64_PATH"
 
 
 class Preload:
     def __init__(self, options: Options, environment: dict[str, str]) -> None:
         self.variables: dict[str, str] = {}
         self.segments: preload.Segments | None = None
-        if options.mpi == "off":
+        if options.mpi == "off" and not options.kernels:
             return
         name = f"distprof-{os.urandom(16).hex()}"
         self._listener = _socket.socket(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)
@@ -40,11 +43,13 @@ class Preload:
         if " " in path or ":" in path:  # LD_PRELOAD has no way to quote them
             path = f"/proc/{os.getpid()}/fd/{os.open(LIBRARY, os.O_RDONLY)}"
         interval = preload.interval_ns(options.mpi, identify(environment).size or 1)
-        self.variables = {
+        self.variables[preload.VARIABLE] = f"{name} {interval} {int(options.delay > 0)}"
+        if options.mpi != "off":
             # Ours goes first. It passes each call on, also to another tool's wrappers.
-            "LD_PRELOAD": ":".join(filter(None, (path, environment.get("LD_PRELOAD")))),
-            preload.VARIABLE: f"{name} {interval} {int(options.delay > 0)}",
-        }
+            self.variables["LD_PRELOAD"] = ":".join(
+                filter(None, (path, environment.get("LD_PRELOAD")))
+            )
+            self.variables[_NVTX] = environment.get(_NVTX) or path
 
     def fileno(self) -> int:
         """Readable when `receive` has work."""

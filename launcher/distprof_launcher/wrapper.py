@@ -83,7 +83,8 @@ class Wrapper:
     def _wait(self, done: "Callable[[], bool]", share: float = 1, limit: float = 1e18) -> None:
         """Wait for `done`, within `share` of the time that we may outlive the application."""
         while not done():
-            allowed = _WHILE_MERGING_S if self._merging else _AFTER_SUCCESS_S
+            is_at_work = self._merging or (share == 1 and self._assignment.options.rocprof_folder)
+            allowed = _WHILE_MERGING_S if is_at_work else _AFTER_SUCCESS_S
             if not self._clean or self._signals.told_to_end:
                 allowed = _MERGING_AFTER_FAILURE_S if self._merging else _AFTER_FAILURE_S
             left = min(limit, self._app.ended / 1e9 + share * allowed) - time.monotonic()

@@ -135,7 +135,9 @@ static RARE void start_tracing(void) {
     attach();
     if (!segment) return;
     identify_mpi();
+    segment->mpi_started = ticks();
     segment->is_known_mpi = abi.family != UNKNOWN, segment->state = STARTING;
+    ring_bell();
 }
 
 // Slurm answers MPI_Abort by killing the sampler too, within milliseconds.

@@ -1,13 +1,14 @@
 """Writes the C that follows from the Python tables: shared structs, and a wrapper per function."""
 
 import ctypes
+import json
 from collections.abc import Iterator
 from typing import Any
 
 from distprof.contract import preload, records, segment
 from distprof.contract.mpi_functions import FUNCTIONS, Function
 
-VERSION_SCRIPT = "DISTPROF { global: MPI_*; PMPI_*; local: wrapped_*; };\n"
+VERSION_SCRIPT = "DISTPROF { global: MPI_*; PMPI_*; roctx*; local: wrapped_*; };\n"
 _FREQUENT = ("Send", "Recv", "Isend", "Irecv", "Wait", "Waitall", "Test", "Iprobe", "Allreduce")
 _SCALARS: dict[Any, str] = {
     ctypes.c_char: "char",
@@ -20,7 +21,7 @@ def layout() -> Iterator[str]:
     for module in (preload, records, segment):
         for name, value in vars(module).items():
             if name.isupper() and not name.startswith("_") and isinstance(value, int | str):
-                yield f"#define {name} {repr(value).replace(chr(39), chr(34))}"
+                yield f"#define {name} {json.dumps(value)}"
     yield _enum("role", (f"ROLE_{role.name} = {role.value}" for role in records.Role))
     for value in vars(segment).values():
         if isinstance(value, type) and hasattr(value, "_fields_"):

@@ -35,6 +35,7 @@ typedef int (*mpi_function)(word, ...);
 #include "layout.h" // generated
 
 #include "handover.c"
+#include "containers.c"
 #include "symbols.c"
 
 #include "ring.c"
@@ -46,6 +47,8 @@ typedef int (*mpi_function)(word, ...);
 #include "messages.c"
 
 #include "calls.c"
+
+#include "regions.c"
 
 #include "wrappers.h" // generated
 

@@ -16,7 +16,7 @@ struct local { // the part of a thread's state that the sampler has no use for
     struct thread *shared;
     struct record *ring;
     void *frame; // of the call that it is in
-    int64_t head, limit, stalled_at, last_end, due[2];
+    int64_t head, limit, stalled_at, last_end, due[2], region_due;
     int followers;
     bool is_taken, is_over_budget;
     void *scratch;
@@ -99,11 +99,9 @@ static void release_thread(void *local) {
     __atomic_clear(&((struct local *)local)->is_taken, __ATOMIC_RELEASE);
 }
 
-extern int __register_atfork(void *, void *, void (*)(void), void *) __attribute__((weak));
-
 static RARE void attach(void) {
     static bool has_tried; // a fork inherits this, and so stays out
-    if (__atomic_test_and_set(&has_tried, __ATOMIC_ACQ_REL) || !__register_atfork) return;
+    if (has_tried || __atomic_test_and_set(&has_tried, __ATOMIC_ACQ_REL) || !__register_atfork) return;
     int saved = errno;
     if (find_wrapper() && pthread_key_create && !pthread_key_create(&thread_key, release_thread) &&
         !__register_atfork(NULL, NULL, forget_in_child, NULL))
@@ -120,7 +118,7 @@ static RARE struct local *adopt_thread(void) {
         t->shared = &segment->threads[index];
         t->ring = index < MAX_RINGS ? segment->rings[index] : NULL;
         t->shared->tid = syscall(SYS_gettid);
-        t->frame = NULL, t->stalled_at = -1;
+        t->frame = NULL, t->stalled_at = -1, t->shared->depth = 0;
         pthread_setspecific(thread_key, t);
         return self = t;
     }

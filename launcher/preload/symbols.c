@@ -79,7 +79,7 @@ static void hide_from(const struct dl_phdr_info *object) {
         const ElfW(Sym) *symbol = &symbols[ELF64_R_SYM(relocations[i].r_info)];
         if (ELF64_ST_BIND(symbol->st_info) != STB_WEAK || symbol->st_shndx != SHN_UNDEF) continue;
         const char *name = names + symbol->st_name, **slot = (void *)(base + relocations[i].r_offset);
-        if (strstr(name, "MPI_") && *slot >= __ehdr_start && *slot < __etext && !find_symbol(name))
+        if ((strstr(name, "MPI_") || strstr(name, "roctx")) && *slot >= __ehdr_start && *slot < __etext && !find_symbol(name))
             clear_slot((uintptr_t)slot, guarded[0], guarded[1]);
     }
 }

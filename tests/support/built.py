@@ -100,6 +100,11 @@ class BuiltRun:
         self.flush(recorder, now=time)
         self.flush(recorder, last=True, now=time)
 
+    def digest(self, recorder, now):
+        journal.Writer(self.folder.capture, "built", journal.DIGEST_SUFFIX).append(
+            [recorder.digest(True, (now, now + _EPOCH, 0))[1]]
+        )
+
     def write(self, choose=lambda payloads: payloads):
         """`choose` may drop, repeat or reorder the batches."""
         journal.Writer(self.folder.capture, "built").append(choose(self._payloads))

@@ -18,7 +18,7 @@ def _times(rank, slow, steps):
     return posted, posted + 1000 + jitter % 512
 
 
-def generate(path, ranks, events, slow=1, steps_a_batch=1000, ranks_a_node=64):
+def generate(path, ranks, events, slow=1, steps_a_batch=1000, ranks_a_node=64, with_digests=False):
     run, total = BuiltRun(path, ranks), events // ranks // EVENTS_A_STEP
     end = SECOND + total * STEP_NS
     for rank in range(ranks):
@@ -57,6 +57,8 @@ def generate(path, ranks, events, slow=1, steps_a_batch=1000, ranks_a_node=64):
         peers = np.array([[(rank + 1) % ranks, total, total * 8192, 0, 0]], np.int64)
         recorder.state("mpi_peers", peers.tobytes())
         run.end(recorder, end)
+        if with_digests:
+            run.digest(recorder, end)
         if rank % 64 == 63 or rank == ranks - 1:
             run.write()
     return run.folder

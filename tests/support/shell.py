@@ -57,19 +57,24 @@ class Shell:
 
     def start(self, *command, env=None, **options):
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-        defaults = {"text": True, "errors": "surrogateescape", "process_group": 0, **pipes}
+        defaults = {
+            "cwd": self.folder,
+            "text": True,
+            "errors": "surrogateescape",
+            "process_group": 0,
+            **pipes,
+        }
         process = subprocess.Popen(
             list(map(str, command)),
-            cwd=self.folder,
             env=environment(**(env or {})),
             **(defaults | options),
         )
         self._started.append(process)
         return process
 
-    def run(self, *command, status=0, input=None, **options):
+    def run(self, *command, status=0, input=None, patience_s=PATIENCE_S, **options):
         process = self.start(*command, **options)
-        out, err = process.communicate(input, PATIENCE_S)
+        out, err = process.communicate(input, patience_s)
         assert "Traceback" not in err, err
         assert status is None or process.returncode == status, err
         return subprocess.CompletedProcess(command, process.returncode, out, err)

@@ -52,13 +52,45 @@ def find(study: Study) -> Iterator[Finding]:
     )
     useful = np.minimum(useful, study.runtime_s - waited)  # a polling loop is waiting too
     is_late = _stands_out(useful) if by_totals else _blamed(caused, useful)
-    late, peers = traced[is_late], traced[~is_late]
-    if not len(late) or not len(peers):
-        return
-    lag_s = float(useful[is_late].mean() - useful[~is_late].mean())
-    if not by_totals:
-        lag_s = float(caused[is_late].sum() - waited[is_late].sum()) / len(peers)
-    saving_s = lag_s * len(peers) / len(traced)
+    lag_s = _lead(useful, is_late)
+    if not by_totals and lag_s:
+        lag_s = float(caused[is_late].sum() - waited[is_late].sum()) / (~is_late).sum()
+    found = list(_describe(study, traced[is_late], traced[~is_late], lag_s, by_totals))
+    yield from found
+
+    # Ranks that are slow in different phases can cancel out over the whole run.
+    blamed = {rank for finding in found for rank in finding.ranks}
+    for region in study.regions:
+        is_late = _stands_out(region.useful_s[traced])
+        lag_s, late = _lead(region.useful_s[traced], is_late), traced[is_late]
+        was_waited_for = caused[is_late].sum() > lag_s * (~is_late).sum() / 2
+        if was_waited_for and blamed.isdisjoint(ranks[place].number for place in late):
+            for finding in _describe(study, late, traced[~is_late], lag_s, by_totals):
+                blamed.update(finding.ranks)
+                yield finding
+
+
+def _lead(useful: NDArray[np.float64], is_late: NDArray[np.bool_]) -> float:
+    return (
+        float(useful[is_late].mean() - useful[~is_late].mean())
+        if 0 < is_late.sum() < len(useful)
+        else 0
+    )
+
+
+def _region(study: Study, late: list[int], peers: NDArray[np.intp], lag_s: float) -> str | None:
+    """The shortest, and so the innermost, that holds most of the lag."""
+    leads = (
+        (r.name, r.useful_s[late].mean() - r.useful_s[peers].mean()) for r in study.regions[::-1]
+    )
+    return next((name for name, lead in leads if lead > 0.6 * lag_s), None)
+
+
+def _describe(
+    study: Study, late: NDArray[np.intp], peers: NDArray[np.intp], lag_s: float, by_totals: bool
+) -> Iterator[Finding]:
+    ranks, waits = study.job.ranks, study.waits
+    saving_s = lag_s * len(peers) / (len(late) + len(peers))
     cost_s = lag_s if len(late) <= 2 * len(peers) else saving_s  # else a few ranks are just idle
     if not study.matters(cost_s):
         return
@@ -84,6 +116,8 @@ def find(study: Study) -> Iterator[Finding]:
         numbers = [ranks[place].number for place in places]
         reason, advice = _CAUSES[cause]
         nodes = words.listed(dict.fromkeys(ranks[place].node for place in places))
+        if region := _region(study, places, peers, lag_s * share):
+            reason += f" in region {region}"
         summary = (
             f"{words.ranks(numbers).capitalize()} {reason}, and {words.count(len(peers), 'other')} "
             f"waited {words.duration(lag_s * share)} for {'it' if len(places) == 1 else 'them'}."
@@ -102,6 +136,7 @@ def find(study: Study) -> Iterator[Finding]:
         evidence = comparison.evidence(places[0]) | {
             "from": "totals" if by_totals else "wait states"
         }
+        evidence["region"] = region
         evidence["function"] = culprit and culprit.frame.name
         advice = advice.format(saving=words.duration(saving_s * share), nodes=nodes)
         times = series.stretches(is_behind, study.borders)

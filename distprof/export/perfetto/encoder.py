@@ -25,7 +25,6 @@ Track = NewType("Track", int)
 _CHUNK_BYTES = 400_000  # Perfetto limits a compressed packet to 512 KB
 _CHUNK_COUNTERS = 12_000
 _INTERNED_A_PACKET = 64
-_SEQUENCE = 1
 _Packet, _Event = protos.TracePacket, protos.TrackEvent
 _PACKET = protos.Trace.PACKET_FIELD_NUMBER
 
@@ -35,7 +34,7 @@ class Labels(NamedTuple):
 
 
 class Events(NamedTuple):
-    """Columns of slices. In arguments and arrows, a negative number means that there is none.
+    """Columns of slices. In arguments and arrows, a negative integer or NaN means there is none.
 
     They are written out of order, so on one track no two slices may share a time.
     """
@@ -50,8 +49,11 @@ class Events(NamedTuple):
 
 
 class TraceWriter:
-    def __init__(self, file: BinaryIO) -> None:
-        self._file = file
+    def __init__(self, file: BinaryIO, member: int = 0, members: int = 1) -> None:
+        """Several writers may share the work by making the same calls. Join their files."""
+        self._file, self.is_leader = file, member == 0
+        self._member, self._members, self._turns = member, members, 0
+        self._sequence = 1 + member
         self._tracks = 0
         self._chunk = bytearray()
         self._messages = protos.Trace()  # descriptors and single events, not yet written
@@ -60,6 +62,11 @@ class TraceWriter:
         self._counter_values = 0
         self._interned: dict[str, dict[str, int]] = {}
         self._packet().sequence_flags = _Packet.SEQ_INCREMENTAL_STATE_CLEARED
+
+    def take_turn(self) -> bool:
+        """True for one of the writers."""
+        self._turns += 1
+        return self._turns % self._members == self._member
 
     def track(self, name: str, parent: Track | None = None) -> Track:
         return Track(self._describe(name, parent).uuid)
@@ -114,8 +121,9 @@ class TraceWriter:
         return self._intern("debug_annotation_string_values", "str", texts)
 
     def events(self, events: Events, wanted: NDArray[np.bool_] | None = None) -> None:
+        """Unlike the other methods, this is for one writer alone to call."""
         name_ids = self._intern("debug_annotation_names", "name", events.arguments).tolist()
-        self._flush()
+        self._flush_messages()
         optional = [
             _argument(*pair) for pair in zip(name_ids, events.arguments.values(), strict=True)
         ]
@@ -129,17 +137,18 @@ class TraceWriter:
         shapes = (
             np.ones(len(events.starts), np.uint64) if wanted is None else wanted.astype(np.uint64)
         )
-        for bit, (column, _) in enumerate(optional, 1):
-            shapes |= (column >= 0).astype(np.uint64) << np.uint64(bit)
-        remaining = np.flatnonzero(shapes & np.uint64(1))
+        remaining = np.flatnonzero(shapes)
+        present = [~np.isnan(c) if c.dtype.kind == "f" else c >= 0 for c, _ in optional]
+        for has in present:
+            shapes *= np.uint64(0x9E3779B97F4A7C15)
+            shapes += has
         while len(remaining):
-            shape = int(shapes[remaining[0]])
-            is_alike = shapes[remaining] == shape
+            is_alike = shapes[remaining] == shapes[remaining[0]]
             rows, remaining = remaining[is_alike], remaining[~is_alike]
             fields = [
                 encode(column[rows])
-                for bit, (column, encode) in enumerate(optional, 1)
-                if shape >> bit & 1
+                for has, (column, encode) in zip(present, optional, strict=True)
+                if has[rows[0]]
             ]
             self._write_events(events, rows, fields)
 
@@ -149,9 +158,9 @@ class TraceWriter:
         tracks = columns.varint(_Event.TRACK_UUID_FIELD_NUMBER, events.tracks[rows])
         name = columns.varint(_Event.NAME_IID_FIELD_NUMBER, events.names[rows])
         kind = _Event.TYPE_INSTANT if events.ends is None else _Event.TYPE_SLICE_BEGIN
-        shape = _event_packet(events.starts[rows], kind, tracks, name, *fields)
+        shape = _event_packet(self._sequence, events.starts[rows], kind, tracks, name, *fields)
         if events.ends is not None:
-            shape += _event_packet(events.ends[rows], _Event.TYPE_SLICE_END, tracks)
+            shape += _event_packet(self._sequence, events.ends[rows], _Event.TYPE_SLICE_END, tracks)
         for packets in columns.render(shape, len(rows), _CHUNK_BYTES):
             self._write(packets)
 
@@ -168,7 +177,7 @@ class TraceWriter:
         return np.array(ids, np.int32)
 
     def _packet(self) -> Any:
-        return self._messages.packet.add(trusted_packet_sequence_id=_SEQUENCE)
+        return self._messages.packet.add(trusted_packet_sequence_id=self._sequence)
 
     def add_packet(self, data: bytes) -> None:
         if len(self._chunk) + len(data) > _CHUNK_BYTES:
@@ -196,20 +205,26 @@ class TraceWriter:
         packet.track_event.type, packet.track_event.track_uuid = kind, track
         return packet.track_event
 
-    def _flush(self) -> None:
-        """Descriptors go first: Perfetto drops the values of a counter that it does not know."""
+    def _flush_messages(self) -> None:
         for packet in self._messages.packet:
-            self.add_packet(packet.SerializeToString())
+            if self.is_leader or packet.sequence_flags or packet.HasField("interned_data"):
+                self.add_packet(packet.SerializeToString())
         self._write(self._chunk)
         self._chunk.clear()
         self._messages = protos.Trace()
+
+    def _flush(self) -> None:
+        """Descriptors go first: Perfetto drops the values of a counter that it does not know."""
+        self._flush_messages()
         if self._counters:
-            self._write_counters()
+            if self.take_turn():
+                self._write_counters()
             self._counters, self._counter_values = [], 0
 
     def _write_counters(self) -> None:
         tracks, times, values = zip(*self._counters, strict=True)
         shape = _event_packet(
+            self._sequence,
             np.concatenate(times),
             _Event.TYPE_COUNTER,
             columns.varint(
@@ -231,11 +246,13 @@ class TraceWriter:
 _Optional = tuple[NDArray[Any], Callable[[NDArray[Any]], columns.Shape]]
 
 
-def _event_packet(times: NDArray[np.int64], kind: int, *fields: columns.Shape) -> columns.Shape:
+def _event_packet(
+    sequence: int, times: NDArray[np.int64], kind: int, *fields: columns.Shape
+) -> columns.Shape:
     return columns.message(
         _PACKET,
         columns.varint(_Packet.TIMESTAMP_FIELD_NUMBER, times),
-        columns.constant(_Packet.TRUSTED_PACKET_SEQUENCE_ID_FIELD_NUMBER, _SEQUENCE),
+        columns.constant(_Packet.TRUSTED_PACKET_SEQUENCE_ID_FIELD_NUMBER, sequence),
         columns.message(
             _Packet.TRACK_EVENT_FIELD_NUMBER,
             columns.constant(_Event.TYPE_FIELD_NUMBER, kind),

@@ -39,6 +39,8 @@ def write(trace: TraceWriter, timeline: Timeline, tracks: list[Track]) -> None:
     function_ids, lane_tracks = trace.labels(timeline.functions), np.array(tracks)
 
     for first in range(0, len(arrows), _CHUNK):
+        if not trace.take_turn():
+            continue
         rows = slice(first, first + _CHUNK)
         chunk = {name: column[rows] for name, column in events.items()}
         role, is_part, arrow = chunk["role"], chunk["is_part"], arrows[rows]

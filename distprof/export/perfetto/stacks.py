@@ -10,7 +10,7 @@ from distprof.export.perfetto import columns
 from distprof.export.perfetto.encoder import TraceWriter
 from distprof.model.stacks import Path
 
-_FIRST_SEQUENCE, _FIRST_UUID, _SAMPLES_A_PACKET = 100, 1 << 40, 20_000
+_FIRST_SEQUENCE, _FIRST_UUID, _SAMPLES_A_PACKET = 1 << 24, 1 << 40, 20_000
 _Packet = protos.TracePacket
 
 

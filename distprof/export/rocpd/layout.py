@@ -3,16 +3,17 @@
 import re
 import shlex
 import sqlite3
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from distprof.analysis.study import Study
+from distprof.capture.run_folder import drafting
 from distprof.contract.host import digest
-from distprof.export.rocpd import mpi, names
+from distprof.export.rocpd import mpi, named, names
 from distprof.export.rocpd.database import Database
-from distprof.model import timeline
+from distprof.export.selection import Selection
 from distprof.model.counters import Counter
-from distprof.model.job import Gpu, Job, Node, Rank
+from distprof.model.job import Node, Rank
 
 
 class Owner(NamedTuple):
@@ -23,22 +24,20 @@ class Owner(NamedTuple):
     tid: int
 
 
-def write(study: Study, path: Path) -> None:
-    job = study.job
+def write(selection: Selection, path: Path) -> None:
     try:
-        database = Database(path, f"{job.id} {job.start}")
-        owners = {rank: owner for node in job.nodes for rank, owner in _node(database, job, node)}
-        calls = timeline.build(job)
-        lanes = [_thread(database, owners[rank.number], rank, t.tid) for rank, t in calls.lanes]
-        mpi.write(database, calls, lanes)
-        database.close()
+        with drafting(path) as draft:
+            database = Database(draft, f"{selection.job.id} {selection.job.start}")
+            for node in selection.nodes:
+                _node(database, selection, node)
+            database.close()
     except sqlite3.OperationalError as error:  # a full disk, for one
         raise OSError(0, str(error)) from None
 
 
-def _node(database: Database, job: Job, node: Node) -> list[tuple[int, Owner]]:
+def _node(database: Database, selection: Selection, node: Node) -> None:
     system, _, release = node.info.get("kernel", "").partition(" ")
-    identity = digest(job.id, node.name)
+    identity = digest(selection.job.id, node.name)
     nid = database.add(
         "info_node",
         hash=int(identity, 16) >> 1,
@@ -49,13 +48,18 @@ def _node(database: Database, job: Job, node: Node) -> list[tuple[int, Owner]]:
         hardware_name=node.info.get("architecture"),
     )
     sampler = _process(database, nid, 0, "distprof", node)
-    cpus = [_agent(database, sampler, 0, **agent) for agent in node.agents]
-    host = cpus[0] if cpus else None
+    described = node.agents or [{"type": "CPU", "index": 0, "model": None}]
+    cpus = [_agent(database, sampler, 0, **agent) for agent in described]
     for counter in node.counters:
-        _host_series(database, sampler, host, "node", counter)
+        _host_series(database, sampler, cpus[0], "node", selection.counter(counter))
+    agents = {}
     for gpu in node.gpus:
-        _gpu(database, sampler, len(cpus), gpu)
-    return [(rank.number, _rank(database, nid, host, rank)) for rank in node.ranks]
+        about = {"type": "GPU", "index": gpu.index, "pci": gpu.pci, **gpu.info}
+        agent = agents[gpu.pci] = _agent(database, sampler, len(cpus), **about)
+        for name, counter in gpu.counters.items():
+            _series(database, sampler, agent, "GPU", names.of_gpu(name), selection.counter(counter))
+    for rank in (rank for rank in node.ranks if rank.number in selection.full):
+        _rank(database, selection, nid, cpus[0], agents, rank)
 
 
 def _process(
@@ -85,27 +89,40 @@ def _agent(database: Database, owner: Owner, first: int, /, **agent: Any) -> int
     )
 
 
-def _gpu(database: Database, owner: Owner, first: int, gpu: Gpu) -> None:
-    agent = _agent(database, owner, first, type="GPU", index=gpu.index, pci=gpu.pci, **gpu.info)
-    for name, counter in gpu.counters.items():
-        _series(database, owner, agent, "GPU", names.of_gpu(name), counter)
-
-
-def _rank(database: Database, nid: int, host: int | None, rank: Rank) -> Owner:
+def _rank(
+    database: Database,
+    selection: Selection,
+    nid: int,
+    host: int,
+    agents: dict[str, int],
+    rank: Rank,
+) -> None:
     about = {"rank": rank.number, "gpus": rank.binding.gpus}
     command = shlex.join(rank.command)
-    owner = _process(
+    main = _process(
         database, nid, rank.pid, command, rank, environment=rank.environment, extdata=about
     )
+    owner = {"nid": nid, "pid": main.pid}
+
+    @cache
+    def thread_id(tid: int) -> int:
+        return main.tid if tid in (0, rank.pid) else database.add("info_thread", **owner, tid=tid)
+
     for counter in rank.counters:
-        _host_series(database, owner, host, "process", counter)
-    return owner
-
-
-def _thread(database: Database, main: Owner, rank: Rank, tid: int) -> tuple[int, int, int]:
-    if tid == rank.pid:
-        return main
-    return main._replace(tid=database.add("info_thread", nid=main.nid, pid=main.pid, tid=tid))
+        _host_series(database, main, host, "process", selection.counter(counter))
+    calls = selection.calls([rank])
+    mpi.write(database, calls, [(nid, main.pid, thread_id(t.tid)) for _, t in calls.lanes])
+    for process in rank.regions:
+        if events := selection.named_events(process):
+            named.write_regions(database, owner, thread_id, process.names, events)
+    for process in rank.dispatches:
+        events = selection.named_events(process)
+        for number, device in process.devices.items() if events else ():
+            assert events
+            own = {name: column[events["device"] == number] for name, column in events.items()}
+            named.write_dispatches(
+                database, owner, thread_id, (agents[device["pci"]], host), process.names, own
+            )
 
 
 def _host_series(

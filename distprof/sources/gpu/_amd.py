@@ -15,8 +15,9 @@ from pathlib import Path
 from typing import Any
 
 from distprof.capture import gpu_series
+from distprof.contract.gpu_devices import pci_address
 from distprof.sources.gpu._amd_metrics import MetricsTable
-from distprof.sources.gpu._kfd import Topology, pci_address
+from distprof.sources.gpu._kfd import Topology
 from distprof.sources.gpu._vendor import Agent, Readings, Unreadable, Warn
 
 _SUCCESS, _NOT_SUPPORTED, _UNEXPECTED_DATA = 0, 2, 43

@@ -13,11 +13,6 @@ _TWO_DIES = (0x7408, 0x740C)  # the device ids of MI250X and MI250
 _PCI_ADDRESS = re.compile(r"[0-9a-f]{4,}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
 
 
-def pci_address(domain: int, location: int) -> str:
-    """A partition's number takes the place of the PCI function."""
-    return f"{domain:04x}:{location >> 8 & 0xFF:02x}:{location >> 3 & 0x1F:02x}.{location & 7}"
-
-
 def _card(address: str) -> str:
     return address[:-1] + "0"
 
@@ -33,7 +28,9 @@ class Topology:
             properties = dict(zip(words[::2], map(int, words[1::2]), strict=True))
             self.count += properties.get("simd_count") != 0
             if properties.get("simd_count"):
-                address = pci_address(properties.get("domain", 0), properties["location_id"])
+                address = gpu_devices.pci_address(
+                    properties.get("domain", 0), properties["location_id"]
+                )
                 known.append(address)
                 if gpu_devices.is_usable(f"{root}/dev/dri/renderD{properties['drm_render_minor']}"):
                     self._addresses[read_or_empty(f"{node}/gpu_id").strip()] = address

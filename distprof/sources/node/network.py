@@ -12,8 +12,10 @@ class Network:
         self._counted: dict[bytes, bool] = {b"lo": False}
         self._previous: dict[bytes, tuple[int, int]] = {}
         self._received = self._sent = 0
+        fabrics = (context.root / "sys/class" / name for name in ("infiniband", "cxi"))
+        caveat = " (without RDMA)" * any(any(folder.glob("*")) for folder in fabrics)
         self._table = context.recorder.table(
-            [rate("Network In", "B/s"), rate("Network Out", "B/s")]
+            [rate(f"Network {way}{caveat}", "B/s") for way in ("In", "Out")]
         )
 
     def _is_counted(self, name: bytes) -> bool:

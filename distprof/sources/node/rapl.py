@@ -25,6 +25,8 @@ class _Zone:
 
 class Rapl:
     def __init__(self, context: Context) -> None:
+        if (context.root / "sys/cray/pm_counters/cpu_energy").exists():
+            raise Unavailable("the Cray node's own counters serve instead")
         self._zones: dict[str, list[_Zone]] = {}
         for folder in sorted((context.root / "sys/class/powercap").glob("intel-rapl:*")):
             kind = (folder / "name").read_text().strip().partition("-")[0]

@@ -134,7 +134,10 @@ class AddressSpace:
     def _open_file(self, mapping: Mapping) -> int:
         if not mapping.inode:
             raise FileNotFoundError
-        for path in (mapping.path.lstrip("/"), f"/proc/{self._pid}/exe"):
+        with suppress(OSError):  # a container's root changes as it starts
+            root, self._root = self._root, os.open(f"/proc/{self._pid}/root", os.O_PATH)
+            os.close(root)
+        for path in (mapping.path.lstrip("/"), f"/proc/{self._pid}/exe", mapping.path):
             with suppress(OSError):
                 info = os.stat(path, dir_fd=self._root)
                 # Overlay file systems renumber inodes, so an old file is taken to be the same.

@@ -1,0 +1,110 @@
+"""Events with names from the program: GPU dispatches and regions."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from distprof.capture import dispatches
+from distprof.capture.batch import BadBatch, Fact
+from distprof.capture.columns import Columns
+from distprof.capture.streams import StoredBlock, Stream
+from distprof.model.clock import Clock
+
+REGION_COLUMNS = ("start", "end", "name", "depth", "thread")  # depth is -1 if it need not nest
+
+
+class RegionTotal(NamedTuple):
+    visits: int
+    time_ns: int
+    mpi_ns: int
+
+
+@dataclass
+class NamedEvents:
+    """Of one process. `name` is an index into `names`."""
+
+    names: list[str]
+    required: tuple[str, ...]
+    clock: Clock
+    blocks: list[StoredBlock]
+    unwritten: Columns | None = None  # regions that were still open
+    devices: dict[int, Fact] = field(default_factory=dict)
+    totals: dict[str, RegionTotal] = field(default_factory=dict)
+
+    @cached_property
+    def rows(self) -> int:
+        return sum(block.about.rows for block in self.blocks)
+
+    def chunks(self) -> Iterator[Columns]:
+        for block in self.blocks:
+            with suppress(BadBatch):
+                if (chunk := block.read()).keys() >= set(self.required):
+                    yield self._placed(chunk)
+        if self.unwritten:
+            yield self._placed(dict(self.unwritten))
+
+    def _placed(self, chunk: Columns) -> Columns:
+        names = np.where(
+            (chunk["name"] >= 0) & (chunk["name"] < len(self.names)),
+            chunk["name"],
+            len(self.names) - 1,
+        )
+        return (
+            chunk
+            | {time: self.clock.to_job(chunk[time]) for time in ("start", "end")}
+            | {"name": names}
+        )
+
+
+def assemble(own: list[Stream], clock: Clock) -> tuple[list[NamedEvents], list[NamedEvents]]:
+    """A rank's dispatches and regions."""
+    names: dict[int, dict[int, str]] = defaultdict(dict)
+    blocks: dict[tuple[str, int], list[StoredBlock]] = defaultdict(list)
+    states: dict[str, Any] = {}
+    for stream in own:
+        states |= stream.states
+        for fact in stream.facts.get("names", []):
+            names[fact["lane"]].update(enumerate(map(str, fact["names"]), fact["first"]))
+        for block in stream.blocks if names else ():
+            blocks[block.about.kind, block.about.lane].append(block)
+
+    on_gpus, regions = [], []
+    for lane, known in names.items():
+        listed = [
+            *(known.get(n, "[lost]") for n in range(min(max(known, default=0), 1 << 20) + 1)),
+            "[lost]",
+        ]
+        if found := blocks[dispatches.KIND, lane]:
+            devices = {
+                f["number"]: f for s in own for f in s.facts.get("device", []) if f["lane"] == lane
+            }
+            on_gpus.append(NamedEvents(listed, dispatches.COLUMNS, clock, found, devices=devices))
+        if (state := states.get(f"regions {lane}")) or blocks["region", lane]:
+            regions.append(NamedEvents(listed, REGION_COLUMNS, clock, blocks["region", lane]))
+            _add_totals(regions[-1], state)
+    return on_gpus, regions
+
+
+def _add_totals(regions: NamedEvents, state: dict[str, Any] | None) -> None:
+    totals = np.zeros((len(regions.names), 3), np.int64)
+    if not state:  # imported, so every visit is there
+        for chunk in regions.chunks():
+            np.add.at(totals[:, 0], chunk["name"], 1)
+            np.add.at(totals[:, 1], chunk["name"], chunk["end"] - chunk["start"])
+    else:
+        counted = state["totals"][: len(totals)]
+        totals[: len(counted)] = np.reshape(counted, (-1, 3))
+        if visits := [visit for visit in state["open"] if visit[0] and visit[2] < len(totals)]:
+            regions.unwritten = dict(
+                zip(REGION_COLUMNS, np.array(visits, np.int64).T, strict=False)
+            )
+            for start, end, name, *_, mpi_ns in {(v[2], v[4]): v for v in visits[::-1]}.values():
+                totals[name] += 1, end - start, mpi_ns
+    regions.totals = {
+        n: RegionTotal(*t) for n, t in zip(regions.names, totals.tolist(), strict=True) if t[0]
+    }
