@@ -66,7 +66,8 @@ def run(scratch: Path) -> Iterator[Figure]:
             "(select count(*) from slice) + (select count(*) from counter) e, (select count(*) "
             "from track) t"
         )
-        script = f"""(async (s) => {{ const r = (await app.trace.engine.query("select ({count}) n, {sizes}")).firstRow({{n: 0, e: 0, t: 0}});
+        script = f"""(async (s) => {{ const r = (await app.trace.engine.query(
+            "select ({count}) n, {sizes}")).firstRow({{n: 0, e: 0, t: 0}});
             return JSON.stringify([s, r.n, r.e, r.t]) }})(performance.now() / 1000)"""
         said = output(
             [RIGS / "perfetto/screenshot", large.trace, "trace.png", "--script", script], scratch

@@ -162,12 +162,13 @@ def test_an_install_from_the_sdist_runs_from_node_local_storage(shell):
     assert "NEEDED" not in shell.run("readelf", "-d", library).stdout
     shell.run("sh", "-c", "tar -cf distprof.tar -C bundle . && rm -r bundle")
 
+    # The bare Python, which cannot see the checkout.
     base = shlex.quote(os.path.realpath(sys.executable))
     app = MPI.build(PROGRAMS / "traffic.c")
     job = f"""set -e
         sbcast distprof.tar $TMPDIR/distprof.tar
         srun --ntasks-per-node=1 tar -xf $TMPDIR/distprof.tar -C $TMPDIR
-        srun --ntasks-per-node=1 sed -i '1c#!{base}' $TMPDIR/bin/distprof-python # not the checkout's
+        srun --ntasks-per-node=1 sed -i '1c#!{base}' $TMPDIR/bin/distprof-python
         $TMPDIR/bin/distprof-srun --mpi=pmix -- {app}
     """
     drained = "while squeue -h | grep -q .; do sleep .1; done"

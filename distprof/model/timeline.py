@@ -69,7 +69,7 @@ def build(
         return tables
 
     turns = (team or Team()).map(read, range(0, len(lanes), _LANES_A_TURN))
-    tables = [{name: np.empty(0, kind) for name, kind in _TYPES.items()}]
+    tables: list[_Table] = [{name: np.empty(0, kind) for name, kind in _TYPES.items()}]
     tables += (table for turn in turns for table in turn)
     events = {name: np.concatenate([table.pop(name) for table in tables]) for name in _TYPES}
     return Timeline([(rank, thread) for rank, _, thread in lanes], [*functions, "several"], events)

@@ -7,7 +7,7 @@ import _imp
 import marshal
 import os
 import sys
-from _frozen_importlib_external import (  # type: ignore[import-not-found]
+from _frozen_importlib_external import (
     MAGIC_NUMBER,
     PathFinder,
     SourceFileLoader,
@@ -17,6 +17,7 @@ from _frozen_importlib_external import (  # type: ignore[import-not-found]
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Sequence
     from importlib.machinery import ModuleSpec
     from types import CodeType
 
@@ -25,8 +26,8 @@ _INSTALLED = (os.path.dirname(os.__file__) + "/", "/site-packages/", "/dist-pack
 _listings: dict[str, set[str]] = {}
 
 
-class _Loader(SourceFileLoader):  # type: ignore[misc]
-    def get_code(self, name: str) -> "CodeType":
+class _Loader(SourceFileLoader):
+    def get_code(self, name: str) -> "CodeType | None":
         """Installers keep compiled files fresh. A checkout, which people edit, is still checked."""
         try:
             if any(part in self.path for part in _INSTALLED):
@@ -35,12 +36,14 @@ class _Loader(SourceFileLoader):  # type: ignore[misc]
                         return marshal.loads(data[_HEADER_BYTES:])  # type: ignore[no-any-return]
         except OSError:
             pass
-        return super().get_code(name)  # type: ignore[no-any-return]
+        return super().get_code(name)
 
 
 class _Finder:
     @staticmethod
-    def find_spec(name: str, path: list[str] | None, target: object = None) -> "ModuleSpec | None":
+    def find_spec(
+        name: str, path: "Sequence[str] | None", target: object = None
+    ) -> "ModuleSpec | None":
         """None leaves it to Python's own finder."""
         tail = name.rpartition(".")[2]
         for folder in sys.path if path is None else path:
@@ -48,14 +51,14 @@ class _Finder:
             if tail in entries and "__init__.py" in _listed(f"{folder}/{tail}"):
                 file, below = f"{folder}/{tail}/__init__.py", [f"{folder}/{tail}"]
             elif any(f"{tail}{suffix}" in entries for suffix in _imp.extension_suffixes()):
-                return PathFinder.find_spec(name, [folder])  # type: ignore[no-any-return]
+                return PathFinder.find_spec(name, [folder])
             elif f"{tail}.py" in entries:
                 file, below = f"{folder}/{tail}.py", None
             else:
                 continue
             return spec_from_file_location(
                 name, file, loader=_Loader(name, file), submodule_search_locations=below
-            )  # type: ignore[no-any-return]
+            )
         return None
 
 

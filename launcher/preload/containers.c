@@ -12,14 +12,19 @@ static char *append_number(char *text, int number) {
     return text;
 }
 
-// Ours is the first entry. A null `path` removes it.
-static void rename_library(const char *preload, const char *path) {
-    const char *others = strchr(preload, ':') ? strchr(preload, ':') : "";
-    char value[(path ? strlen(path) : 0) + strlen(others) + 1];
-    strcpy(stpcpy(value, path ? path : ""), others);
-    const char *nvtx = getenv("NVTX_INJECTION64_PATH");
-    if (path && nvtx && !strncmp(nvtx, preload, strlen(nvtx))) setenv("NVTX_INJECTION64_PATH", path, 1);
-    setenv("LD_PRELOAD", value, 1);
+// Shells define their own getenv and setenv, which do not work before main.
+static char **entry_of(char **environment, const char *start) {
+    while (*environment && strncmp(*environment, start, strlen(start))) environment++;
+    return *environment ? environment : NULL;
+}
+
+// Replaces the first path in a variable, if that is `old`.
+static void replace_path(char **entry, const char *old, const char *new) {
+    const char *value = entry ? strchr(*entry, '=') + 1 : "";
+    char *changed = strncmp(value, old, strlen(old)) ? NULL : malloc(strlen(*entry) + strlen(new) + 1);
+    if (!changed) return;
+    strcpy(stpcpy(mempcpy(changed, *entry, value - *entry), new), value + strlen(old));
+    *entry = changed;
 }
 
 static bool is_among(const char *word, const char *const *words) {
@@ -40,22 +45,23 @@ static bool will_have_proc(const char *name, char **words) {
 // Only glibc passes arguments to constructors, and only it has __register_atfork.
 extern int __register_atfork(void *, void *, void (*)(void), void *) __attribute__((weak));
 
-__attribute__((constructor)) static void follow_into_containers(int count, char **words) {
-    const char *preload = getenv("LD_PRELOAD"), *settings = getenv(VARIABLE);
-    if (!preload || !settings || !__register_atfork || count < 1) return;
-    char path[64];
-    size_t length = strcspn(preload, ":");
-    bool is_named_by_descriptor = !strncmp(preload, SELF, sizeof SELF - 1) && length < 24;
+__attribute__((constructor)) static void follow_into_containers(int count, char **words, char **environment) {
+    if (!__register_atfork || count < 1 || !entry_of(environment, VARIABLE "=")) return;
+    char **preload = entry_of(environment, "LD_PRELOAD="), new[64] = "";
+    if (!preload) return;
+    const char *list = strchr(*preload, '=') + 1, *old = strndupa(list, strcspn(list, ":"));
     const char *name = strrchr(words[0], '/') ? strrchr(words[0], '/') + 1 : words[0];
-    if (is_runtime(name) && !is_named_by_descriptor) {
-        int low = open(strndupa(preload, length), O_RDONLY), high = fcntl(low, F_DUPFD, HIGH_DESCRIPTOR);
+    bool is_descriptor = !strncmp(old, SELF, strlen(SELF)) && strlen(old) < 24;
+    if (is_runtime(name) && strstr(old, "distprof")) {
+        int low = open(old, O_RDONLY), high = fcntl(low, F_DUPFD, HIGH_DESCRIPTOR);
         close(low);
-        bool can_follow = high >= 0 && will_have_proc(name, words);
-        if (can_follow) append_number(stpcpy(path, SELF), high);
-        rename_library(preload, can_follow ? path : NULL);
-    } else if (is_named_by_descriptor && !is_runtime(name) && strncmp(program_invocation_name, "Apptainer", 9)) {
-        const char *descriptor = strndupa(preload + sizeof "/proc/self" - 1, length - (sizeof "/proc/self" - 1));
-        ssize_t size = readlink("/proc/self", stpcpy(path, "/proc/"), 16);
-        if (size > 0) strcpy(path + sizeof "/proc/" - 1 + size, descriptor), rename_library(preload, path);
+        if (high >= 0 && will_have_proc(name, words)) append_number(stpcpy(new, SELF), high);
+    } else if (is_descriptor && !is_runtime(name) && !strstr(words[0], "runtime parent")) {
+        if (readlink("/proc/self", stpcpy(new, "/proc/"), 16) <= 0) return;
+        strcat(new, old + strlen("/proc/self"));
+    } else {
+        return;
     }
+    replace_path(preload, old, new);
+    replace_path(entry_of(environment, "NVTX_INJECTION64_PATH="), old, new);
 }

@@ -100,6 +100,8 @@ class ProcessTree:
             self._adopt_orphans()
         queue = list(self._processes.values())
         for process in queue:
+            if process.pid not in self._processes:  # it went with its parent
+                continue
             try:
                 children = process.update(now, thorough)
             except GONE:
@@ -144,9 +146,11 @@ class ProcessTree:
     def _depart(self, process: Process, now: int) -> None:
         process.end(now)
         del self._processes[process.pid]
-        for other in self._processes.values():
-            if other.parent is process:
-                other.parent = None
+        for child in [other for other in self._processes.values() if other.parent is process]:
+            if os.path.exists(f"/proc/{child.pid}"):
+                child.parent = None
+            else:  # its time has gone up through this one, and must not count a second time
+                self._depart(child, now)
         total = process.total()
         if process.parent:
             total[usage.IO] = [0] * 4  # the kernel has added it to the parent's own
