@@ -11,7 +11,7 @@ from distprof.model.loading import load
 from distprof.model.mpi import ALL_TIME
 from tests.support import DISTPROF, PROGRAMS, mpis
 
-_ROOTS = ("_start", "clone", "thread_start")
+_ROOTS = ("__libc_start_main", "start_thread", "clone")
 _ENVIRONMENT = {"OMP_NUM_THREADS": "1", **mpis.OPEN_MPI.env}
 
 
@@ -36,9 +36,9 @@ def run(scratch: Path) -> Iterator[Figure]:
             for p, w in hotspots.on_core(ranks, "native", ALL_TIME).items()
             if p[0] not in ("[kernel]", "[lost]")
         }
-        whole = sum(w for path, w in ours.items() if any(r in path[0] for r in _ROOTS)) / sum(
-            ours.values()
-        )
+        whole = sum(
+            w for path, w in ours.items() if any(r in " ".join(path[:2]) for r in _ROOTS)
+        ) / sum(ours.values())
 
         record = [
             "perf",
@@ -59,12 +59,12 @@ def run(scratch: Path) -> Iterator[Figure]:
             .strip()
             .split("\n\n")
         )
-        perfs = sum(any(r in stack.splitlines()[-1] for r in _ROOTS) for stack in theirs) / len(
-            theirs
-        )
+        perfs = sum(
+            any(r in " ".join(stack.splitlines()[-2:]) for r in _ROOTS) for stack in theirs
+        ) / len(theirs)
         measured = f"{whole:.1%} reach the root (perf: {perfs:.1%})"
         if name != "known shares":
-            yield Figure(name, measured, "99% of perf's", whole >= 0.99 * perfs)
+            yield Figure(name, measured, "99% of perf's", whole >= 0.99 * perfs > 0)
         else:
             spots = {s.function: 100 * s.total_share for s in hotspots.find(ranks, ALL_TIME)}
             found = [spots[f"void solver::part<{share}>(double)"] for share in (50, 30, 20)]

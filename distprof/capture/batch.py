@@ -7,7 +7,7 @@ import msgpack
 from distprof.contract.host import digest
 
 MAX_BODY = 256 << 20  # decompressed
-_COMPRESS_ABOVE = 4096  # below this, zstd costs more CPU than its saving is worth
+_COMPRESS_ABOVE = 1500  # below this, zstd costs more CPU than its saving is worth
 
 Fact = dict[str, Any]
 
@@ -59,7 +59,7 @@ def run_number(name: str) -> int:
 def encode(run: int, stream: int, number: int, last: bool, body: Body, bulk: bytes) -> bytes:
     packed = msgpack.packb(body)
     if compressed := len(packed) > _COMPRESS_ABOVE:
-        import zstandard  # most samplers never need it
+        import zstandard  # a quiet sampler never needs it
 
         packed = zstandard.compress(packed, 1)
     payload: bytes = msgpack.packb((run, stream, number, last, compressed, packed, bulk))

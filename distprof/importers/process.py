@@ -63,10 +63,8 @@ class Process:
         }
 
     def add_copy(self, direction: str, start: int, end: int, device: int, size: int = 0) -> None:
-        name = self.name(
-            "Copy "
-            f"{direction.removeprefix('MEMORY_COPY_').removeprefix('Copy ').replace('_', ' ').lower()}"
-        )
+        words = direction.removeprefix("MEMORY_COPY_").removeprefix("Copy ").replace("_", " ")
+        name = self.name(f"Copy {words.lower()}")
         self.rows.append((start, end, name, device, 1, 0, 0, 0, size, *[0] * 6))
 
     def count(self, row: int, counter: str, value: float) -> None:
