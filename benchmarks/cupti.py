@@ -48,10 +48,11 @@ def run(scratch: Path) -> Iterator[Figure]:
         walls[name].append(time.perf_counter() - started)
         return float(next(line for line in lines if line[:1].isdigit()))
 
-    ns = interleaved(5, **{name: partial(ns_a_launch, name) for name in tools})
+    ns = interleaved(5, **{name: partial(ns_a_launch, name) for name in tools if name != "nsys"})
     ours, bare = ns["ours"] - ns["none"], ns["bare"] - ns["none"]
     measured = f"+{ours:.0f} ns on {ns['none']:.0f}, {ours / bare:.2f}x a bare client's +{bare:.0f}"
     yield Figure("each launch", measured, "1.2x", ours <= 1.2 * bare)
+    ns_a_launch("nsys")  # once, since it takes so much longer
     wall = {name: sorted(times)[len(times) // 2] for name, times in walls.items()}
     ours, theirs = wall["ours"] - wall["none"], wall["nsys"] - wall["none"]
     measured = f"+{ours:.2f} s on {wall['none']:.2f}, {ours / theirs:.2f}x nsys's +{theirs:.2f}"

@@ -3,6 +3,7 @@
 import os
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -62,6 +63,7 @@ def test_known_shares_on_every_thread_behind_a_script_after_the_binary_is_gone(s
         (os.path.basename(f.file), f.line) for f in shell.job().ranks[0].stacks["native"].frames
     }
     assert ("shares.cpp", 27) in lines
+    assert shell.report()["quality"]["notes"] == []
 
     shell.run("distprof", "merge", "distprof-out", "--format", "folded", "--to", "out")
     folded = [line.rpartition(" ") for line in (shell.folder / "out").read_text().splitlines()]
@@ -87,6 +89,14 @@ def test_libraries_that_take_turns_at_one_address(shell):
     ]
     assert order == sorted(order)
     assert min(order.count("first"), order.count("other")) > 20
+
+
+def test_a_system_without_libdw(shell):
+    needs.root()
+    [system] = {path.resolve() for path in Path("/usr/lib").glob("*/libdw.so.1")}
+    script = f"mount --bind /dev/null {system}; exec distprof -- {build('shares.cpp', '-w')} 1"
+    shell.run("unshare", "--mount", "sh", "-c", script)
+    assert shares(shell)["main"]["total_share"] > 0.5
 
 
 def test_vectorised_fortran(shell):

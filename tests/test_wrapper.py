@@ -20,7 +20,7 @@ def test_arguments_and_standard_streams_pass_through(shell):
     done = shell.run(*WRAP, "sh", "-c", script, "sh", *words, input="typed")
     assert done.stdout == "".join(f"[{word}]" for word in words) + "typed"
     assert done.stderr.startswith("oops\ndistprof: sh: 1 rank on 1 node, completed")
-    assert done.stderr.endswith("trace.pftrace (open it at https://ui.perfetto.dev)\n")
+    assert "trace.pftrace (open it at https://ui.perfetto.dev" in done.stderr.splitlines()[-1]
 
 
 def _unusual_state():
@@ -57,7 +57,9 @@ def test_the_environment_is_that_of_a_bare_run(shell):
         set(shell.run(*p, "env", "-0", env=env).stdout.split("\0")) for p in ((), WRAP)
     )
     assert bare <= wrapped
-    assert all(entry.startswith(("DISTPROF_", "LD_PRELOAD=")) for entry in wrapped - bare)
+    assert all(
+        entry.startswith(("DISTPROF_", "LD_PRELOAD=", "NVTX_INJECTION")) for entry in wrapped - bare
+    )
     assert shell.report()["job"]["state"] == "completed"
 
 

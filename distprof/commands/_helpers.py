@@ -42,6 +42,8 @@ def rank(assignment: Assignment, wrapper: Channel) -> None:
             _register(assignment)
         helper = _Helper("rank", assignment, wrapper)
         recorder = helper.recorder()
+        if restarted:
+            recorder.fact("note", text="a sampler died and was started again, which leaves a gap")
         sampler = helper.sampler(recorder, restarted)
         clean = _sample_rank(sampler, recorder, wrapper)
         helper.run.mark_ended(assignment.identity.rank)

@@ -1,5 +1,6 @@
 """The wrapper's life: watch the application and the helpers, then see the data safe."""
 
+import _signal
 import _socket
 import os
 import select
@@ -21,6 +22,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
 
+_FAULTS = (_signal.SIGABRT, _signal.SIGBUS, _signal.SIGSEGV)
 _MAX_STARTS = 8  # of one kind of helper
 # How long the wrapper may outlive the application. After a failure other ranks may be blocked
 # on this one, and the launcher ends them only once the wrapper has gone.
@@ -178,6 +180,9 @@ class Wrapper:
     def _on_helper_end(self, helper: Helper, status: int) -> None:
         while helper.channel.fileno() >= 0:  # its last words
             self._on_message(helper)
+        if -status in _FAULTS and helper.role == "rank" and self._assignment.options.stacks:
+            self._assignment.options.stacks = 0  # the unwinder is its only risky C
+            self._say(message("a sampler crashed; its rank goes on without call stacks"))
         # A helper that failed by itself has said why, and would fail again.
         if status < 0 and helper.role in ("rank", "aggregator") and self._may_start(helper.role):
             self._start(helper.role)

@@ -3,7 +3,7 @@
 #include <cstdlib>
 #include <ctime>
 #include <dlfcn.h>
-
+#include <sys/mman.h>
 #define NOINLINE __attribute__((noinline))
 
 static inline __attribute__((always_inline)) void spin(double seconds) {
@@ -34,8 +34,13 @@ NOINLINE void under_a_huge_frame(double seconds) {
 }
 } // namespace solver
 
+extern "C" void padding();
+asm(".text\npadding: .skip 12288");
+
 int main(int argc, char **argv) {
     double seconds = atof(argv[1]);
+    // Splits our code into two mappings, as MPI's memory hooks do with libc's.
+    mprotect((void *)((long)padding + 4096 & -4096), 4096, PROT_READ);
 #pragma omp parallel
     for (int round = 0; round < seconds * 4; round++)
         solver::deep(20, 0.25), solver::part<30>(0.25), solver::under_a_huge_frame(0.25);

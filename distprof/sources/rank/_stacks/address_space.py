@@ -126,10 +126,12 @@ class AddressSpace:
         module.is_opened, mapping = True, module.mapping
         with suppress(OSError):
             fd = os.dup(_own_vdso()) if mapping.path == "[vdso]" else self._open_file(mapping)
-            with suppress(struct.error, StopIteration):
-                module.handle = self._session.add(mapping.path, fd, _bias(fd, mapping))
-            if not module.handle:
+            try:
+                bias = _bias(fd, mapping)
+            except (struct.error, StopIteration):  # it is not ELF
                 os.close(fd)
+            else:
+                module.handle = self._session.add(mapping.path, fd, bias)
 
     def _open_file(self, mapping: Mapping) -> int:
         if not mapping.inode:

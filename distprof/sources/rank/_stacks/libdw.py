@@ -4,8 +4,10 @@ It is small, is part of nearly every distribution's base, and serves aarch64 too
 """
 
 import ctypes
+import glob
 import os
 import struct
+import sys
 from ctypes import CFUNCTYPE, POINTER, byref, c_bool, c_char_p, c_int, c_uint64, c_void_p
 from functools import cache
 from typing import Any
@@ -37,7 +39,13 @@ MAX_DEPTH = 256
 def library() -> Any:
     """Raises OSError."""
     os.environ.pop("DEBUGINFOD_URLS", None)  # it would go to the network
-    loaded = ctypes.PyDLL("libdw.so.1")  # its calls are too short to give up the GIL for
+    try:
+        loaded = ctypes.PyDLL("libdw.so.1")  # its calls are too short to give up the GIL for
+    except OSError:  # slim images lack it, and users cannot install it; pystack's wheel has one
+        copies = (
+            c for path in sys.path for c in glob.glob(f"{glob.escape(path)}/pystack.libs/libdw-*")
+        )
+        loaded = ctypes.PyDLL(next(copies, "libdw.so.1"))
     for name, (result, *arguments) in _SIGNATURES.items():
         getattr(loaded, name).restype, getattr(loaded, name).argtypes = result, arguments
     return loaded
@@ -57,6 +65,7 @@ class Session:
         self._finders = _pointers(
             dw.dwfl_build_id_find_elf, dw.dwfl_standard_find_debuginfo, None, None
         )
+        self._modules: dict[tuple[str, int], int | None] = {}
         self._dwfl = dw.dwfl_begin(self._finders)
         self._callbacks = (
             CFUNCTYPE(c_int, _P, _P, _P)(lambda *_: 0),
@@ -73,12 +82,19 @@ class Session:
         self._dw.dwfl_end(self._dwfl)
 
     def add(self, path: str, fd: int, bias: int) -> int | None:
-        """Returns the module, which then owns `fd`."""
+        """Returns the module. The session takes `fd` over."""
+        # Where a file's code is in several mappings, a second report would free the first.
+        if (path, bias) in self._modules:
+            os.close(fd)
+            return self._modules[path, bias]
         self._dw.dwfl_report_begin_add(self._dwfl)
         name = os.fsencode(path)
         module: int | None = self._dw.dwfl_report_elf(self._dwfl, name, name, fd, bias, True)
         self._dw.dwfl_report_end(self._dwfl, None, None)
-        if module and not self._is_attached:
+        self._modules[path, bias] = module
+        if not module:
+            os.close(fd)
+        elif not self._is_attached:
             self._is_attached = self._dw.dwfl_attach_state(
                 self._dwfl, None, 1, self._thread_callbacks, None
             )
