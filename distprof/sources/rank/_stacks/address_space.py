@@ -42,7 +42,12 @@ class AddressSpace:
 
     @property
     def is_python(self) -> bool:
-        return any(module.name.startswith(("python", "libpython")) for module in self._modules)
+        """Many programs link Python and never run it, so its library must have been seen at work."""
+        return any(
+            module.name.startswith("python")
+            or (module.name.startswith("libpython") and module.is_opened)
+            for module in self._modules
+        )
 
     def read_maps(self) -> None:
         self._next_read, self._has_missed = time.monotonic() + 0.5, False
