@@ -42,7 +42,7 @@ class AddressSpace:
 
     @property
     def is_python(self) -> bool:
-        """Many programs link Python and never run it, so its library must have been seen at work."""
+        """Many programs link Python and never run it, so the library must be seen at work."""
         return any(
             module.name.startswith("python")
             or (module.name.startswith("libpython") and module.is_opened)
