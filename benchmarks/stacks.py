@@ -63,8 +63,10 @@ def run(scratch: Path) -> Iterator[Figure]:
             any(r in " ".join(stack.splitlines()[-2:]) for r in _ROOTS) for stack in theirs
         ) / len(theirs)
         measured = f"{whole:.1%} reach the root (perf: {perfs:.1%})"
-        if name != "known shares":
-            yield Figure(name, measured, "99% of perf's", whole >= 0.99 * perfs > 0)
+        if not perfs:
+            yield Figure(name, f"{measured}, so there is no comparison")
+        elif name != "known shares":
+            yield Figure(name, measured, "99% of perf's", whole >= 0.99 * perfs)
         else:
             spots = {s.function: 100 * s.total_share for s in hotspots.find(ranks, ALL_TIME)}
             found = [spots[f"void solver::part<{share}>(double)"] for share in (50, 30, 20)]

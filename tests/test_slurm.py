@@ -91,6 +91,7 @@ def test_arrays_steps_at_once_and_a_requeued_job_are_each_a_run(shell):
     script = f"""
         sbatch -N2 again
         until scontrol show job 1 | grep -q 'PENDING Reason=BeginTime'; do sleep .1; done
+        sleep 2  # slurmd refuses a job in the second in which its credential was revoked
         scontrol update job=1 StartTime=now
         distprof-sbatch -N2 --array=0-1 steps; {DRAINED}
     """

@@ -100,7 +100,8 @@ def test_top_shows_a_hang_while_it_happens(shell):
 
 
 def test_view_serves_the_trace_and_nothing_else(shell, run):
-    server = shell.start("distprof", "view", "run", "--port", 0)
+    # A suite that runs in the background inherits an ignored SIGINT.
+    server = shell.start("env", "--default-signal=INT", "distprof", "view", "run", "--port", 0)
     said = "".join(server.stdout.readline() for _ in range(7))
     path, port = (
         re.search(r"127.0.0.1:9001(/\S+)", said)[1],
