@@ -26,23 +26,16 @@ def write_dispatches(
     """`agents` are the GPU and its host."""
     gpu, host = agents
     copies = {name: column[events["is_copy"] != 0] for name, column in events.items()}
-    count, is_inward = (
-        len(copies["start"]),
-        np.take([not n.endswith("to host") for n in names], copies["name"]),
-    )
+    is_inward = np.take([not name.endswith("to host") for name in names], copies["name"])
     is_from_host = np.take(["host to" in name for name in names], copies["name"])
     database.add_many(
         "memory_copy",
-        count,
+        len(copies["start"]),
         **owner,
-        tid=_ids(copies["thread"], thread_id),
-        start=copies["start"],
-        end=copies["end"],
-        name_id=_ids(copies["name"], lambda name: database.string(names[name])),
+        **_named_spans(database, thread_id, names, copies, "MEMORY_COPY"),
         dst_agent_id=np.where(is_inward, gpu, host),
         src_agent_id=np.where(is_from_host, host, gpu),
         size=copies["bytes"],
-        event_id=database.add_many("event", count, category_id=database.string("MEMORY_COPY")),
     )
 
     kernels = {name: column[events["is_copy"] == 0] for name, column in events.items()}
@@ -95,16 +88,24 @@ def write_regions(
     names: list[str],
     events: Columns,
 ) -> None:
-    count = len(events["start"])
-    database.add_many(
-        "region",
-        count,
-        **owner,
-        tid=_ids(events["thread"], thread_id),
-        start=events["start"],
-        end=events["end"],
-        name_id=_ids(events["name"], lambda name: database.string(names[name])),
-        event_id=database.add_many(
-            "event", count, category_id=database.string("MARKER_CORE_RANGE_API")
+    spans = _named_spans(database, thread_id, names, events, "MARKER_CORE_RANGE_API")
+    database.add_many("region", len(events["start"]), **owner, **spans)
+
+
+def _named_spans(
+    database: Database,
+    thread_id: Callable[[int], int],
+    names: list[str],
+    events: Columns,
+    category: str,
+) -> Columns:
+    """The columns that copies and regions share. Adds the event of each."""
+    return {
+        "tid": _ids(events["thread"], thread_id),
+        "start": events["start"],
+        "end": events["end"],
+        "name_id": _ids(events["name"], lambda name: database.string(names[name])),
+        "event_id": database.add_many(
+            "event", len(events["start"]), category_id=database.string(category)
         ),
-    )
+    }
